@@ -1,0 +1,4 @@
+"""An OpenCL server for the Bonsai models.
+
+Imports point down this list, never up: cli, server, engine, schedule, device, text, weights.
+"""

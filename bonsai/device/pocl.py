@@ -1,0 +1,75 @@
+"""What PoCL, the CPU driver, needs before it will build our kernels."""
+
+import ctypes
+import os
+import shutil
+import struct
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import pyopencl as cl
+
+from bonsai.errors import BonsaiError
+
+_DEVICE_RECORD_BYTES = 1024
+
+
+@cache
+def cpu_flags() -> frozenset[str]:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("flags"):
+                return frozenset(line.partition(":")[2].split())
+    return frozenset()
+
+
+def is_pocl_cpu(device: cl.Device) -> bool:
+    return device.platform.name == "Portable Computing Language" and bool(device.type & cl.device_type.CPU)
+
+
+def set_environment() -> None:
+    """PoCL reads these once, when devices are first listed."""
+    if not hasattr(os, "sched_getaffinity") or "POCL_MAX_PTHREAD_COUNT" in os.environ:
+        return
+    # It would start a thread for every core, even those that this process may not use.
+    cores = os.sched_getaffinity(0)
+    os.environ["POCL_MAX_PTHREAD_COUNT"] = str(len(cores))
+    if cores == set(range(len(cores))):  # it can only pin thread n to core n
+        os.environ.setdefault("POCL_AFFINITY", "1")
+
+
+def prepare(device: cl.Device) -> None:
+    if not (is_pocl_cpu(device) and device.name.startswith("pthread")):  # so named before PoCL 4
+        return
+    if not shutil.which("ld"):
+        raise BonsaiError("the CPU driver needs the linker `ld` on PATH; install binutils")
+    if "DISTRO" in device.platform.version and "x86_64" in device.version:
+        _retarget(device)
+
+
+@cache
+def _retarget(device: cl.Device) -> None:
+    """Make PoCL 3 compile for the CPU that its built-in library was chosen for.
+
+    It picks the library by the CPU's flags but the target by its model, which its LLVM may not
+    know: on Zen 5 every build fails, and on Zen 4 512-bit calls abort. No setting names the target
+    before PoCL 4, so we replace the name in its device record. Reading through /proc/self/mem
+    makes a word that is no pointer an error instead of a crash.
+    """
+    if "avx512bw" in cpu_flags():
+        target = b"skylake-avx512"
+    elif "avx2" in cpu_flags():
+        target = b"haswell"
+    else:
+        return
+    guess = device.version.partition("linux-gnu-")[2].encode() + b"\0"
+    strdup = ctypes.CDLL(None).strdup  # PoCL owns the name, and may free it
+    strdup.restype = ctypes.c_void_p
+    with suppress(OSError), open("/proc/self/mem", "rb", buffering=0) as memory:
+        record = os.pread(memory.fileno(), _DEVICE_RECORD_BYTES, device.int_ptr)
+        for index, (word,) in enumerate(struct.iter_unpack("P", record)):
+            with suppress(OSError, OverflowError):
+                if len(guess) > 1 and os.pread(memory.fileno(), len(guess), word) == guess:
+                    ctypes.c_void_p.from_address(device.int_ptr + 8 * index).value = strdup(target)
+                    return

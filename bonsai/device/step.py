@@ -1,0 +1,56 @@
+"""One forward step's ragged batch, and its form on the device (see common.cl)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bonsai.device.layout import PAGE, divide_up
+from bonsai.device.memory import MemoryPlan
+
+_HEADER_INTS = 4
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive tokens of one sequence. One that starts at position 0 empties its slot."""
+
+    tokens: Sequence[int]
+    position: int
+    slot: int
+    pages: Sequence[int]  # for every position up to the span's end
+    outputs: int  # how many of its last rows want logits
+
+
+def most_step_bytes(plan: MemoryPlan) -> int:
+    return 4 * (_HEADER_INTS + 3 * plan.step_rows + plan.states * (4 + divide_up(plan.context, PAGE)))
+
+
+def encode_step(spans: Sequence[Span], plan: MemoryPlan, vocabulary: int) -> NDArray[np.int32]:
+    row_count = sum(len(span.tokens) for span in spans)
+    output_count = sum(span.outputs for span in spans)
+    spans_at = _HEADER_INTS + 3 * row_count
+    outputs_at = spans_at + 3 * len(spans)
+    pages_at = outputs_at + output_count
+    rows: list[tuple[int, int, int]] = []
+    places: list[int] = []
+    outputs: list[int] = []
+    tables = []
+    for span in spans:
+        places += len(rows), len(span.tokens), span.slot
+        rows += ((token, span.position + i, pages_at) for i, token in enumerate(span.tokens))
+        outputs += range(len(rows) - span.outputs, len(rows))
+        end = span.position + len(span.tokens)
+        table = np.asarray(span.pages[: divide_up(end, PAGE)], np.int32)
+        # The kernels check nothing, so a slip here would write over another sequence.
+        assert span.position < end <= min(plan.context, len(table) * PAGE)
+        assert 0 <= table.min() <= table.max() < plan.pages
+        assert 0 <= min(span.tokens) <= max(span.tokens) < vocabulary
+        assert 0 <= span.slot < plan.states and span.outputs <= len(span.tokens)
+        tables.append(table)
+        pages_at += len(table)
+    assert row_count <= plan.step_rows and output_count <= plan.states
+    assert len({span.slot for span in spans}) == len(spans)
+    header = [row_count, output_count, spans_at, outputs_at]
+    return np.concatenate([header, np.ravel(rows), places + outputs, *tables], dtype=np.int32)

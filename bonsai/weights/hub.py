@@ -1,0 +1,101 @@
+"""Short names, and downloads from the Hugging Face hub."""
+
+import difflib
+import re
+from pathlib import Path
+
+import huggingface_hub
+import structlog
+
+from bonsai.errors import BonsaiError
+from bonsai.weights import from_safetensors
+
+_log = structlog.get_logger()
+
+_STARTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# With the file named, no listing of the repository is needed.
+SHORT_NAMES = {
+    "starter": (_STARTER, "model.safetensors"),
+    **{
+        name.lower(): (f"prism-ml/{name}-gguf", f"{name}-Q1_0.gguf")
+        for name in ("Bonsai-27B", "Bonsai-8B", "Bonsai-4B", "Bonsai-1.7B")
+    },
+    **{
+        name.lower(): (f"prism-ml/{name}-gguf", f"{name}-PQ2_0.gguf")
+        for size in ("27B", "8B", "4B", "1.7B", "2-27B", "2-9B", "2-4B", "2-2B")
+        for name in [f"Ternary-Bonsai-{size}"]
+    },
+    "ternary-bonsai-2.5-27b": ("prism-ml/Ternary-Bonsai-2.5-27B-GGUF", "Ternary-Bonsai-2.5-27B-PQ2_0.gguf"),
+}
+# All packings of a model give the same output; these load quickest.
+_PREFERRED = ("Q1_0", "PQ2_0", "Q2_0", "Q2_0_g64", "Q2_g64", "PTQ1_0")
+_REPOSITORY = re.compile(r"[\w][\w.-]*/[\w][\w.-]*")
+
+
+def download(name: str) -> Path:
+    """The weights of a short name or `owner/name`, either with an optional `:PACKING`."""
+    source, _, packing = name.partition(":")
+    repository, file = SHORT_NAMES.get(source.lower(), (source, ""))
+    if not _REPOSITORY.fullmatch(repository) or repository.endswith((".gguf", ".safetensors")):
+        near = difflib.get_close_matches(name.lower(), SHORT_NAMES, n=1)
+        hint = f"did you mean {near[0]}?" if near else "give a path, owner/name or a short name such as starter"
+        raise BonsaiError(f"{name}: no such file or model; {hint}")
+    try:
+        if packing or not file:
+            file = choose_file(repository, _files_of(repository), packing)
+        # The hub's client itself turns to the cached copy when it gets no answer or a refusal.
+        needed = from_safetensors.FILES if file == "model.safetensors" else (file,)
+        return Path([huggingface_hub.hf_hub_download(repository, each) for each in needed][-1])
+    except BonsaiError:
+        raise
+    except Exception as error:  # the client passes on those of several libraries
+        hint = "pass the path of a downloaded copy as --model"
+        if repository != _STARTER:
+            hint += ", or try the small model with --model starter"
+        raise BonsaiError(
+            f"could not download {repository} ({_reason(error)}) and no copy is cached; {hint}"
+        ) from None
+
+
+def _reason(error: BaseException) -> str:
+    while error.__cause__ and not hasattr(error, "response"):
+        error = error.__cause__
+    if (response := getattr(error, "response", None)) is not None:
+        return f"the hub answered {response.status_code}"
+    return str(error).partition("\n")[0] or type(error).__name__
+
+
+def _files_of(repository: str) -> list[str]:
+    try:
+        return huggingface_hub.list_repo_files(repository)
+    except Exception as error:
+        cached = _cached_files(repository)
+        if not cached:
+            raise
+        _log.warning("using the cached copy", repository=repository, reason=_reason(error))
+        return cached
+
+
+def _cached_files(repository: str) -> list[str]:
+    try:
+        repositories = huggingface_hub.scan_cache_dir().repos
+    except huggingface_hub.errors.CacheNotFound:
+        return []
+    revisions = [each.refs.get("main") for each in repositories if each.repo_id == repository]
+    return [file.file_name for revision in revisions if revision for file in revision.files]
+
+
+def choose_file(repository: str, files: list[str], packing: str) -> str:
+    models = [file for file in files if file.endswith(".gguf") and not re.search("mmproj|dspark", file)]
+    for wanted in [packing] if packing else _PREFERRED:
+        ending = re.compile(rf"(^|[-./]){re.escape(wanted)}(\.gguf)?$", re.IGNORECASE)
+        if matches := sorted(filter(ending.search, models), key=len):
+            return matches[0]
+    if not packing and len(models) == 1:
+        return models[0]
+    if not packing and not models and "model.safetensors" in files:
+        return "model.safetensors"
+    raise BonsaiError(
+        f"{repository} offers no {packing or 'Bonsai'} file; "
+        f"its GGUF models are: {', '.join(sorted(models)) or 'none'}"
+    )

@@ -1,0 +1,203 @@
+"""What the rest of the program knows of a model, whichever kind of file it came from."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bonsai.errors import ModelFileError
+from bonsai.weights.tensor import Tensor
+
+EMBEDDING = "token_embd.weight"
+OUTPUT = "output.weight"
+
+
+@dataclass(frozen=True)
+class Yarn:
+    factor: float
+    original_context: int
+
+
+@dataclass(frozen=True)
+class Attention:
+    heads: int
+    kv_heads: int
+    head_size: int
+    rope_dims: int
+    rope_base: float
+    normed: bool  # queries and keys have a norm of their own
+    gated: bool  # each query head is followed by an output gate
+    yarn: Yarn | None = None
+
+    @property
+    def query_step(self) -> int:
+        return self.head_size * (2 if self.gated else 1)
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    key_heads: int
+    value_heads: int
+    head_size: int
+    taps: int
+    attention_interval: int
+
+    @property
+    def channels(self) -> int:
+        return (2 * self.key_heads + self.value_heads) * self.head_size
+
+    @property
+    def value_width(self) -> int:
+        return self.value_heads * self.head_size
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    width: int
+    ffn_width: int
+    vocabulary: int
+    context: int
+    epsilon: float
+    attention: Attention
+    deltanet: DeltaNet | None = None  # a dense model is the hybrid without it
+
+    def deltanet_at(self, layer: int) -> DeltaNet | None:
+        if self.deltanet and (layer + 1) % self.deltanet.attention_interval:
+            return self.deltanet
+        return None
+
+    @property
+    def attention_layers(self) -> int:
+        return self.layers // (self.deltanet.attention_interval if self.deltanet else 1)
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """The Hadamard rotation folded into the matrices that it names."""
+
+    block_size: int
+    signs: dict[int, NDArray[np.float32]]  # by input width
+    names: frozenset[str]
+    grouped_values: bool  # ssm_out takes its heads grouped by key head
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokens: list[str]  # ordinary ones in GPT-2's byte alphabet, added ones as plain text
+    merges: list[str]
+    pre_tokenizer: str
+    control: frozenset[int]
+    markup: frozenset[int]  # added tokens that text may spell, such as <think>
+    end: int | None
+    chat_template: str | None
+
+
+@dataclass(frozen=True)
+class SamplingDefaults:
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float = 0.0
+
+
+@dataclass(frozen=True)
+class Model:
+    path: Path
+    shape: Shape
+    tensors: dict[str, Tensor]  # those that `tensor_shapes` names, and OUTPUT unless it is tied
+    vocabulary: Vocabulary
+    sampling: SamplingDefaults
+    sampling_without_thinking: SamplingDefaults
+    rotation: Rotation | None = None
+
+    @property
+    def output_name(self) -> str:
+        return OUTPUT if OUTPUT in self.tensors else EMBEDDING
+
+    def is_rotated(self, name: str) -> bool:
+        return self.rotation is not None and name in self.rotation.names
+
+
+def tensor_shapes(shape: Shape) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """Every tensor that a model must have, by its GGUF name."""
+    width, attention = shape.width, shape.attention
+    yield EMBEDDING, (shape.vocabulary, width)
+    yield "output_norm.weight", (width,)
+    for layer in range(shape.layers):
+        shapes: dict[str, tuple[int, ...]] = {
+            "attn_norm.weight": (width,),
+            "ffn_norm.weight": (width,),
+            "ffn_gate.weight": (shape.ffn_width, width),
+            "ffn_up.weight": (shape.ffn_width, width),
+            "ffn_down.weight": (width, shape.ffn_width),
+        }
+        if delta := shape.deltanet_at(layer):
+            shapes |= {
+                "attn_qkv.weight": (delta.channels, width),
+                "attn_gate.weight": (delta.value_width, width),
+                "ssm_alpha.weight": (delta.value_heads, width),
+                "ssm_beta.weight": (delta.value_heads, width),
+                "ssm_conv1d.weight": (delta.channels, delta.taps),
+                "ssm_a": (delta.value_heads,),
+                "ssm_dt.bias": (delta.value_heads,),
+                "ssm_norm.weight": (delta.head_size,),
+                "ssm_out.weight": (width, delta.value_width),
+            }
+        else:
+            shapes |= {
+                "attn_q.weight": (attention.heads * attention.query_step, width),
+                "attn_k.weight": (attention.kv_heads * attention.head_size, width),
+                "attn_v.weight": (attention.kv_heads * attention.head_size, width),
+                "attn_output.weight": (width, attention.heads * attention.head_size),
+            }
+            if attention.normed:
+                shapes["attn_q_norm.weight"] = shapes["attn_k_norm.weight"] = (attention.head_size,)
+        yield from ((f"blk.{layer}.{name}", dims) for name, dims in shapes.items())
+
+
+def is_matrix(name: str, dims: tuple[int, ...]) -> bool:
+    return len(dims) == 2 and not name.endswith("ssm_conv1d.weight")
+
+
+def select_tensors(
+    path: Path, shape: Shape, found: dict[str, Tensor], unknown_types: dict[str, str]
+) -> dict[str, Tensor]:
+    """Pick the tensors that `shape` needs, and refuse what the kernels would misread."""
+
+    def checked(name: str, dims: tuple[int, ...]) -> Tensor:
+        if name in unknown_types:
+            raise ModelFileError(
+                path,
+                f"unknown packing ({unknown_types[name]}) in {name}; "
+                "supported are Q1_0, Q2_0, PQ2_0, PTQ1_0 and floats",
+            )
+        if name not in found:
+            raise ModelFileError(path, f"the tensor {name} is missing")
+        tensor = found[name]
+        if tensor.shape != dims:
+            raise ModelFileError(path, f"{name} has the shape {tensor.shape}, where {dims} is needed")
+        if not is_matrix(name, dims):
+            if not tensor.packing.is_float:
+                raise ModelFileError(path, f"{name} is {tensor.packing.name}, where floats are needed")
+        elif dims[1] % (unit := max(32, tensor.packing.block_weights)):
+            raise ModelFileError(path, f"the width of {name}, {dims[1]}, is no multiple of {unit}")
+        return tensor
+
+    _check_heads(path, shape)
+    tensors = {name: checked(name, dims) for name, dims in tensor_shapes(shape)}
+    if OUTPUT in found or OUTPUT in unknown_types:
+        tensors[OUTPUT] = checked(OUTPUT, (shape.vocabulary, shape.width))
+    return tensors
+
+
+def _check_heads(path: Path, shape: Shape) -> None:
+    attention, delta = shape.attention, shape.deltanet
+    if attention.heads % attention.kv_heads or (delta and delta.value_heads % delta.key_heads):
+        raise ModelFileError(path, "its heads do not divide evenly among its key heads")
+    if attention.head_size % 32 or (delta and delta.head_size % 64):
+        raise ModelFileError(path, "head sizes must be multiples of 32 (attention) and 64 (DeltaNet)")
+    if attention.rope_dims % 2 or attention.rope_dims > attention.head_size:
+        raise ModelFileError(path, f"RoPE over {attention.rope_dims} dimensions does not fit its heads")

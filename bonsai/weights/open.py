@@ -1,0 +1,35 @@
+"""From what the user gave as `--model` to a checked model."""
+
+from pathlib import Path
+
+from bonsai.errors import ModelFileError
+from bonsai.weights.from_gguf import model_from_gguf
+from bonsai.weights.from_safetensors import model_from_safetensors
+from bonsai.weights.hub import download
+from bonsai.weights.model import Model
+
+
+def open_model(name: str) -> Model:
+    path = Path(name).expanduser()
+    try:
+        if not path.exists():
+            path = download(name)
+        elif path.is_dir():
+            path = _weights_in(path)
+        with path.open("rb") as file:
+            start = file.read(64)
+        if not start:
+            raise ModelFileError(path, "the file is empty")
+        if start.startswith(b"version https://git-lfs"):
+            raise ModelFileError(path, "this is a Git LFS pointer, not the weights; run `git lfs pull`")
+        return model_from_safetensors(path) if path.suffix == ".safetensors" else model_from_gguf(path)
+    except OSError as error:
+        raise ModelFileError(Path(error.filename or path), error.strerror or str(error)) from None
+
+
+def _weights_in(folder: Path) -> Path:
+    found = sorted([*folder.glob("*.gguf"), *folder.glob("model.safetensors")])
+    if len(found) != 1:
+        names = ", ".join(path.name for path in found) or "no .gguf file and no model.safetensors"
+        raise ModelFileError(folder, f"name one model file; this folder holds {names}")
+    return found[0]

@@ -1,0 +1,78 @@
+// The input of a matrix product: a row of floats, rotated if the matrix is, then cut to 8 bits.
+
+// A scale for every 32 values keeps a few large channels from blurring the rest.
+#define BLOCK 32
+typedef struct {
+    int quads[BLOCK / 4];
+    float scale;
+    int minus_sum;
+} Block;
+
+// Rows lie in groups of ROW_GROUP, interleaved block by block, so a product reads one stream.
+INLINE int rows_in_group(int row, int rows) {
+    return min(ROW_GROUP, rows - row / ROW_GROUP * ROW_GROUP);
+}
+INLINE size_t first_block(int row, int width) {
+    return (size_t)(row / ROW_GROUP * ROW_GROUP) * (width / BLOCK) + row % ROW_GROUP;
+}
+
+// The normalised Walsh-Hadamard transform of each run of `size` values, in place.
+INLINE void hadamard(global float *values, int width, int size) {
+    float scale = 1.0f / sqrt((float)size);
+    for (int start = 0; start < width; start += size) {
+        global float8 *run = (global float8 *)(values + start);
+        for (int i = 0; i < size / 8; i++) {
+            float8 v = run[i] * scale;
+            v = fma(v, (float8)(1, -1, 1, -1, 1, -1, 1, -1), v.s10325476);
+            v = fma(v, (float8)(1, 1, -1, -1, 1, 1, -1, -1), v.s23016745);
+            run[i] = fma(v, (float8)(1, 1, 1, 1, -1, -1, -1, -1), v.s45670123);
+        }
+        for (int gap = 1; gap < size / 8; gap *= 2) {
+            for (int pair = 0; pair < size / 16; pair++) {
+                int i = pair + (pair & -gap);
+                float8 a = run[i], b = run[i + gap];
+                run[i] = a + b;
+                run[i + gap] = a - b;
+            }
+        }
+    }
+}
+
+INLINE void quantize_block(global const float *values, global Block *block) {
+    // Compared as integers, a NaN is the largest, and so reaches the logits.
+    ints magnitudes = 0;
+    UNROLL for (int i = 0; i < BLOCK; i += LANES) {
+        ints magnitude = as_ints(AT(values + i)) & 0x7fffffff;
+        magnitudes = LARGER(magnitude, magnitudes);
+    }
+    float largest = as_float(max_ints(magnitudes));
+    float inverse = largest > 1e-30f ? 127.0f / largest : 0.0f;
+    ints sum = 0;
+    UNROLL for (int i = 0; i < BLOCK; i += LANES) {
+        floats rounded = fma(AT(values + i), (floats)inverse, (floats)ROUNDER);
+        ints whole = as_ints(rounded) - as_int(ROUNDER);
+        WIDE(vstore)(WIDE(convert_char)(whole), 0, (global char *)block->quads + i);
+        sum += whole;
+    }
+    block->scale = largest / 127.0f;
+    block->minus_sum = -sum_ints(sum);
+}
+
+// The closing arguments of each kernel that feeds a product. A `rotation` of 0 means none.
+#define FEED_PARAMETERS \
+    int rotation, global const float *signs, global float *rotated, global Block *blocks
+#define FEED_ARGUMENTS rotation, signs, rotated, blocks
+
+// Such kernels run one work-item a row.
+INLINE void feed(global const float *values, int width, FEED_PARAMETERS) {
+    int row = get_global_id(0);
+    if (rotation) {
+        rotated += (size_t)row * width;
+        for (int i = 0; i < width; i += LANES) AT(rotated + i) = AT(values + i) * AT(signs + i);
+        hadamard(rotated, width, rotation);
+        values = rotated;
+    }
+    blocks += first_block(row, width);
+    int stride = rows_in_group(row, get_global_size(0));
+    for (int i = 0; i < width / BLOCK; i++) quantize_block(values + i * BLOCK, blocks + i * stride);
+}

@@ -1,0 +1,20 @@
+// Reads memory and does nothing else: the floor for the time of a decoded token.
+
+kernel void read_memory(global const uints *data, int vectors, global uints *sink) {
+    size_t item = get_global_id(0);
+#ifdef CPU
+    size_t step = 1;
+    data += item * vectors;
+#else
+    size_t step = get_global_size(0);  // neighbouring work-items read neighbouring addresses
+    data += item;
+#endif
+    uints mixed = 0;
+    for (int i = 0; i < vectors; i++) {
+#ifdef X86
+        __builtin_prefetch((const char *)(size_t)(data + i) + 2048);
+#endif
+        mixed ^= data[i * step];
+    }
+    sink[item] = mixed;
+}

@@ -1,0 +1,96 @@
+// The Gated DeltaNet mixer. The host defines HEAD, TAPS and STATE_COLUMNS.
+// A row of `mixed` is the query heads, the key heads, then the value heads. A span that starts at
+// position 0 takes its slot as empty, whatever was left there.
+
+// A work-item runs one head's channels down one span: convolution, SiLU, and unit length for
+// queries and keys. `taps` and a slot's `history` are [tap][channel].
+kernel void convolve(global const Step *step, global const float *projected, int stride,
+                     global const float *taps, global float *history, int key_heads, float epsilon,
+                     global float *mixed) {
+    int head = get_global_id(0), channels = get_global_size(0) * HEAD;
+    Span span = step_span(step, get_global_id(1));
+    bool fresh = step_row(step, span.first_row).position == 0;
+    projected += (size_t)span.first_row * stride + head * HEAD;
+    mixed += (size_t)span.first_row * channels + head * HEAD;
+    history += (size_t)span.slot * (TAPS - 1) * channels + head * HEAD;
+    taps += head * HEAD;
+    for (int row = 0; row < span.rows; row++, projected += stride, mixed += channels) {
+        for (int i = 0; i < HEAD; i += LANES) {
+            floats sum = 0.0f;
+            UNROLL for (int tap = 0; tap < TAPS; tap++) {
+                floats input = tap == TAPS - 1     ? AT(projected + i)
+                               : fresh && row == 0 ? (floats)0.0f
+                                                   : AT(history + tap * channels + i);
+                sum = fma(AT(taps + tap * channels + i), input, sum);
+                if (tap) AT(history + (tap - 1) * channels + i) = input;
+            }
+            AT(mixed + i) = silu(sum);
+        }
+        if (head < 2 * key_heads) {
+            float factor = 1.0f / sqrt(sum_of_squares(mixed, HEAD) + epsilon);
+            for (int i = 0; i < HEAD; i += LANES) AT(mixed + i) *= factor;
+        }
+    }
+}
+
+#define COLUMN_VECTORS (STATE_COLUMNS / LANES)
+#define EACH_COLUMN UNROLL for (int c = 0; c < COLUMN_VECTORS; c++)
+
+// The recurrence, token by token. A head's state is [key][value]; its value columns never meet,
+// so a work-item owns STATE_COLUMNS of them, stored together, for a whole span.
+kernel void recur(global const Step *step, global const float *mixed, int key_heads,
+                  global const float *projected, int stride, int alpha_column, int beta_column,
+                  global const float *decay_rates, global const float *alpha_biases,
+                  global floats *state, global float *recalled) {
+    int column = get_global_id(0) * STATE_COLUMNS, columns = get_global_size(0) * STATE_COLUMNS;
+    int head = column / HEAD;
+    Span span = step_span(step, get_global_id(1));
+    state += ((size_t)span.slot * columns + column) * HEAD / LANES;
+    if (step_row(step, span.first_row).position == 0)
+        for (int i = 0; i < HEAD * COLUMN_VECTORS; i++) state[i] = 0.0f;
+
+    for (size_t row = span.first_row; row < span.first_row + span.rows; row++) {
+        global const float *inputs = mixed + row * (2 * key_heads * HEAD + columns);
+        global const float *query = inputs + head % key_heads * HEAD;
+        global const float *key = query + key_heads * HEAD;
+        global const float *value = inputs + 2 * key_heads * HEAD + column;
+        float alpha = projected[row * stride + alpha_column + head] + alpha_biases[head];
+        float decay = exp(decay_rates[head] * (alpha > 20.0f ? alpha : log1p(exp(alpha))));
+        float beta = 1.0f / (1.0f + exp(-projected[row * stride + beta_column + head]));
+
+        floats change[COLUMN_VECTORS], answer[COLUMN_VECTORS];
+        EACH_COLUMN change[c] = answer[c] = 0.0f;
+        for (int k = 0; k < HEAD; k++) {
+            EACH_COLUMN change[c] = fma(state[k * COLUMN_VECTORS + c], (floats)key[k], change[c]);
+        }
+        EACH_COLUMN change[c] = fma(change[c], (floats)-decay, AT(value + c * LANES)) * beta;
+        for (int k = 0; k < HEAD; k++) {
+            float key_k = key[k], query_k = query[k];
+            EACH_COLUMN {
+                floats cell = fma(change[c], (floats)key_k, state[k * COLUMN_VECTORS + c] * decay);
+                state[k * COLUMN_VECTORS + c] = cell;
+                answer[c] = fma(cell, (floats)query_k, answer[c]);
+            }
+        }
+        float scale = 1.0f / sqrt((float)HEAD);
+        EACH_COLUMN AT(recalled + row * columns + column + c * LANES) = answer[c] * scale;
+    }
+}
+
+// Norms and gates each head of a row. Heads are tiled over the key heads; with `groups` above 1
+// they leave grouped by key head, as a rotated output matrix wants them.
+kernel void gate_heads(global const float *recalled, int heads, global const float *weights,
+                       float epsilon, global const float *projected, int stride, int gate_column,
+                       int groups, global float *gated, FEED_PARAMETERS) {
+    size_t row = get_global_id(0);
+    gated += row * heads * HEAD;
+    for (int head = 0; head < heads; head++) {
+        global const float *values = recalled + (row * heads + head) * HEAD;
+        global const float *gate = projected + row * stride + gate_column + head * HEAD;
+        global float *to = gated + (head % groups * (heads / groups) + head / groups) * HEAD;
+        float factor = inverse_rms(values, HEAD, epsilon);
+        for (int i = 0; i < HEAD; i += LANES)
+            AT(to + i) = AT(values + i) * factor * AT(weights + i) * silu(AT(gate + i));
+    }
+    feed(gated, heads * HEAD, FEED_ARGUMENTS);
+}

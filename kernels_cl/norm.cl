@@ -1,0 +1,22 @@
+// Kernels between the products, one work-item a row.
+
+kernel void norm(global const float *residual, int width, global const float *weights,
+                 float epsilon, global float *normed, FEED_PARAMETERS) {
+    residual += get_global_id(0) * width;
+    normed += get_global_id(0) * width;
+    float factor = inverse_rms(residual, width, epsilon);
+    for (int i = 0; i < width; i += LANES) AT(normed + i) = AT(residual + i) * factor * AT(weights + i);
+    feed(normed, width, FEED_ARGUMENTS);
+}
+
+kernel void quantize(global const float *values, int width, FEED_PARAMETERS) {
+    feed(values + get_global_id(0) * width, width, FEED_ARGUMENTS);
+}
+
+// Past the last mixer only the rows that want logits matter.
+kernel void gather_outputs(global const Step *step, global const float *residual, int width,
+                           global float *gathered) {
+    residual += (size_t)STEP_LIST(int, step, step->outputs_at)[get_global_id(0)] * width;
+    gathered += get_global_id(0) * width;
+    for (int i = 0; i < width; i += LANES) AT(gathered + i) = AT(residual + i);
+}
