@@ -4,7 +4,13 @@ from pathlib import Path
 from typing import Literal
 
 ErrorCode = Literal[
-    "bad_request", "context_length_exceeded", "unknown_model", "overloaded", "timeout", "slow_client", "internal"
+    "bad_request",
+    "context_length_exceeded",
+    "unknown_model",
+    "overloaded",
+    "timeout",
+    "slow_client",
+    "internal",
 ]
 
 

@@ -1,7 +1,7 @@
 """Write a stand-in: a GGUF file with a Bonsai's architecture and packing, and seeded random weights.
 
-    python -m tools.standin full full.gguf
-    python -m tools.standin slice slice.gguf --packing Q2_0_G64 --rotation 1
+python -m tools.standin full full.gguf
+python -m tools.standin slice slice.gguf --packing Q2_0_G64 --rotation 1
 """
 
 import argparse
@@ -240,7 +240,9 @@ def _random_weights(
     return codes, (size * random.uniform(0.5, 1.5, groups)).astype(np.float16)
 
 
-def _small_tensor(name: str, dims: tuple[int, ...], recipe: Recipe, random: np.random.Generator) -> NDArray[Any]:
+def _small_tensor(
+    name: str, dims: tuple[int, ...], recipe: Recipe, random: np.random.Generator
+) -> NDArray[Any]:
     if name.endswith("ssm_a"):
         return -np.exp(random.uniform(-4, 0, dims))
     if not name.endswith("norm.weight"):
@@ -253,16 +255,22 @@ def _small_tensor(name: str, dims: tuple[int, ...], recipe: Recipe, random: np.r
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("size", choices=SHAPES)
     parser.add_argument("path", type=Path)
-    parser.add_argument("--packing", default="Q1_0", choices=["Q1_0", "Q2_0_G64", "Q2_0_G128", "PQ2_0", "PTQ1_0"])
+    parser.add_argument(
+        "--packing", default="Q1_0", choices=["Q1_0", "Q2_0_G64", "Q2_0_G128", "PQ2_0", "PTQ1_0"]
+    )
     parser.add_argument("--rotation", type=int, default=0, choices=[0, 1, 2], help="its version; 0 is none")
     parser.add_argument("--gates", choices=["packed", "BF16", "F32"], help="the type of alpha and beta")
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
     gates = given.gates or ("BF16" if given.rotation else "packed")
-    recipe = Recipe(given.size, given.packing, given.packing != "Q1_0", given.rotation, gates, seed=given.seed)
+    recipe = Recipe(
+        given.size, given.packing, given.packing != "Q1_0", given.rotation, gates, seed=given.seed
+    )
     print(f"{write_standin(given.path, recipe)}: {given.path.stat().st_size:,} bytes")
 
 

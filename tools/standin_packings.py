@@ -41,7 +41,11 @@ def pack_weights(
         return np.concatenate([scale_bytes, codes], -1)
     trits = (codes[..., None] >> np.arange(0, 8, 2, dtype=np.uint8) & 3).reshape(*scales.shape, 128)
     if packing == "PTQ1_0":
-        parts = _base_three(trits[..., :80], 5), _base_three(trits[..., 80:120], 5), _base_three(trits[..., 120:], 4)
+        parts = (
+            _base_three(trits[..., :80], 5),
+            _base_three(trits[..., 80:120], 5),
+            _base_three(trits[..., 120:], 4),
+        )
         return np.concatenate([*parts, scale_bytes], -1)
     return pack_floats((trits.astype(np.float32) - 1) * scales[..., None], packing)
 

@@ -161,7 +161,8 @@ class Graph:
         column = 0
         # Neighbours that are alike become one matrix, and so one launch.
         for (_, rotated, floats), alike in groupby(
-            names, lambda name: (model.tensors[name].packing, model.is_rotated(name), stays_float(model, name))
+            names,
+            lambda name: (model.tensors[name].packing, model.is_rotated(name), stays_float(model, name)),
         ):
             run = list(alike)
             tensors = [model.tensors[name] for name in run]
@@ -226,7 +227,9 @@ class Graph:
         )  # fmt: skip
         pages = runtime.allocate(self._plan.pages * layout.layer_page_bytes(self._shape))
         _, key, value = self._project_input(prefix, "attn_q", "attn_k", "attn_v")
-        norms = [self._floats(f"{prefix}attn_{part}_norm.weight") if attention.normed else None for part in "qk"]
+        norms = [
+            self._floats(f"{prefix}attn_{part}_norm.weight") if attention.normed else None for part in "qk"
+        ]
         self._add(
             program, "store_kv", lambda counts: (counts.rows, attention.kv_heads),
             self.step, *queries, key, value, *norms, self._shape.epsilon,

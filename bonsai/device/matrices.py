@@ -39,7 +39,9 @@ class TensorLoader:
         values = np.pad(values, ((0, -len(values) % FLOAT_OUTPUTS), (0, 0)))
         self._progress(sum(tensor.nbytes for tensor in tensors))
         first_rows = np.cumsum([0, *(tensor.shape[0] for tensor in tensors[:-1])])
-        return Matrix(self._runtime.upload(values), None, len(values), values.shape[1], tuple(first_rows.tolist()))
+        return Matrix(
+            self._runtime.upload(values), None, len(values), values.shape[1], tuple(first_rows.tolist())
+        )
 
     def tiles(self, tensors: Sequence[Tensor], interleave: bool = False) -> Matrix:
         """Tensors of one packing, one below the other or strip by strip in turns."""
@@ -84,9 +86,13 @@ class TensorLoader:
                 taken = min(strips_at_once, count - strip)
                 real_rows = min(taken * STRIP, tensor.shape[0] - strip * STRIP)
                 if real_rows > 0:
-                    runtime.write(self._staging, tensor.read(strip * STRIP * row_bytes, real_rows * row_bytes))
+                    runtime.write(
+                        self._staging, tensor.read(strip * STRIP * row_bytes, real_rows * row_bytes)
+                    )
                 arguments = self._staging, real_rows, buffer, first + strip * step, step, device_faults
-                BoundKernel(runtime, program, "repack", *arguments).launch((width // tile_format.group, taken))
+                BoundKernel(runtime, program, "repack", *arguments).launch(
+                    (width // tile_format.group, taken)
+                )
             runtime.read(device_faults, faults)
             unused_code, unequal_halves = faults
             if unused_code:

@@ -50,7 +50,14 @@ def _weight_bytes(model: Model) -> int:
 
 
 def plan_memory(
-    model: Model, *, budget: int, largest_buffer: int, context: int | None, slots: int | None, parking: int, chunk: int
+    model: Model,
+    *,
+    budget: int,
+    largest_buffer: int,
+    context: int | None,
+    slots: int | None,
+    parking: int,
+    chunk: int,
 ) -> MemoryPlan:
     """Fit `context` and `slots`, or choose those that are None."""
     shape = model.shape

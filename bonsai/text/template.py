@@ -43,11 +43,15 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         end = model.vocabulary.end
         names = {"raise_exception": _raise_exception, "eos_token": "" if end is None else f"<{secret}:{end}>"}
-        marked = any_of(tokenizer.control).sub(lambda found: f"<{secret}:{tokenizer.control[found[0]]}>", source)
+        marked = any_of(tokenizer.control).sub(
+            lambda found: f"<{secret}:{tokenizer.control[found[0]]}>", source
+        )
         try:
             self._template = environment.from_string(marked, names)
         except jinja2.TemplateSyntaxError as error:
-            raise ModelFileError(model.path, f"line {error.lineno} of its chat template: {error.message}") from None
+            raise ModelFileError(
+                model.path, f"line {error.lineno} of its chat template: {error.message}"
+            ) from None
 
     def encode(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
         if self._template is None:
@@ -56,7 +60,9 @@ class ChatTemplate:
             text = self._template.render(messages=messages, add_generation_prompt=True, **variables)
         except Exception as error:  # a template is a program, and can fail in any way
             cause = self._mark.sub("", str(error))
-            raise RequestError("bad_request", f"the model's chat template refused the messages: {cause}") from None
+            raise RequestError(
+                "bad_request", f"the model's chat template refused the messages: {cause}"
+            ) from None
         ids: list[int] = []
         for index, part in enumerate(self._mark.split(text)):
             ids += [int(part)] if index % 2 else self._tokenizer.encode(part, control=False)

@@ -55,7 +55,6 @@ class Tokenizer:
         self.endings = frozenset(self.control[text] for text in _ENDINGS if text in self.control)
         if vocabulary.end is not None:
             self.endings |= {vocabulary.end}
-        self.longest_token = max(map(len, tokens))
         try:
             bpe = tokenizers.models.BPE(
                 {text: index for index, text in enumerate(tokens)},

@@ -111,7 +111,9 @@ def _vocabulary(folder: Path, shape: Shape) -> Vocabulary:
             raise ValueError
         return Vocabulary(
             tokens=sorted(ids, key=ids.get),
-            merges=[pair if isinstance(pair, str) else " ".join(pair) for pair in described["model"]["merges"]],
+            merges=[
+                pair if isinstance(pair, str) else " ".join(pair) for pair in described["model"]["merges"]
+            ],
             pre_tokenizer="smollm",
             control=frozenset(token["id"] for token in added if token["special"]),
             markup=frozenset(token["id"] for token in added if not token["special"]),

@@ -55,8 +55,7 @@ class _Cursor:
         if count * least_bytes_each > len(self._data) - self.position:
             raise ModelFileError(
                 self._path,
-                f"the header counts {count:,} {what}, more than the file can hold; "
-                "it is cut off or damaged",
+                f"the header counts {count:,} {what}, more than the file can hold; it is cut off or damaged",
             )
         return count
 

@@ -38,7 +38,9 @@ def download(name: str) -> Path:
     repository, file = SHORT_NAMES.get(source.lower(), (source, ""))
     if not _REPOSITORY.fullmatch(repository) or repository.endswith((".gguf", ".safetensors")):
         near = difflib.get_close_matches(name.lower(), SHORT_NAMES, n=1)
-        hint = f"did you mean {near[0]}?" if near else "give a path, owner/name or a short name such as starter"
+        hint = (
+            f"did you mean {near[0]}?" if near else "give a path, owner/name or a short name such as starter"
+        )
         raise BonsaiError(f"{name}: no such file or model; {hint}")
     try:
         if packing or not file:

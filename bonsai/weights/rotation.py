@@ -34,7 +34,9 @@ def _rotated_names(keys: Metadata, tensors: dict[str, Tensor], version: int) -> 
         fits = name in tensors and is_matrix(name, tensors[name].shape)
         if not fits or name == EMBEDDING or name.endswith(("ssm_alpha.weight", "ssm_beta.weight")):
             raise keys.error("weight_names", f"lists {name!r}, which cannot be rotated")
-        partner = name.replace("ffn_gate", "ffn_up") if "ffn_gate" in name else name.replace("ffn_up", "ffn_gate")
+        partner = (
+            name.replace("ffn_gate", "ffn_up") if "ffn_gate" in name else name.replace("ffn_up", "ffn_gate")
+        )
         if partner not in names:
             raise keys.error("weight_names", f"lists {name!r} without {partner!r}")
     inverse = keys.texts("inverse_weight_names", [])

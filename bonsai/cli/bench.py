@@ -1,0 +1,89 @@
+"""`bonsai bench`: the forward step's own speed, with no server around it."""
+
+import argparse
+import sys
+import time
+from collections.abc import Sequence
+
+import numpy as np
+import orjson
+import psutil
+
+from bonsai.config import load_config
+from bonsai.device.bandwidth import read_bandwidth
+from bonsai.device.forward import Forward
+from bonsai.device.layout import PAGE, divide_up
+from bonsai.device.memory import gigabytes
+from bonsai.device.step import Span
+from bonsai.engine.loading import load_forward
+from bonsai.errors import BonsaiError
+from bonsai.logs import configure_logs
+from bonsai.weights.open import open_model
+
+
+def main(arguments: argparse.Namespace) -> None:
+    config = load_config(vars(arguments))
+    configure_logs("debug" if config.log_level == "debug" else "warning")
+    if min(arguments.prompt_tokens, arguments.decode_tokens, arguments.repeats) < 1:
+        raise BonsaiError("--prompt-tokens, --decode-tokens and --repeats must be at least 1")
+    start = time.perf_counter()
+    model = open_model(config.model)
+    forward = load_forward(config, model)
+    load_seconds = time.perf_counter() - start
+    if (total := arguments.prompt_tokens + arguments.decode_tokens) > forward.plan.context:
+        raise BonsaiError(f"{total:,} tokens do not fit the context of {forward.plan.context:,}")
+
+    prompt = np.random.default_rng(0).integers(0, model.shape.vocabulary, arguments.prompt_tokens).tolist()
+    chunk = config.chunk or config.max_chunk
+    rounds = [_rates(forward, prompt, chunk, arguments.decode_tokens) for _ in range(arguments.repeats)]
+    prefill, decode = map(max, zip(*rounds, strict=True))
+    peak = _peak_memory()  # before the bandwidth test adds its own buffer
+    bandwidth = read_bandwidth(forward.runtime)
+    share = decode * forward.bytes_read_a_token / bandwidth
+    device, kernels = forward.runtime.device.name, forward.runtime.kernels.name
+    if arguments.json:
+        report = {
+            "model": model.path.name,
+            "device": device,
+            "kernels": kernels,
+            "load_seconds": load_seconds,
+            "prompt_tokens": arguments.prompt_tokens,
+            "decode_tokens": arguments.decode_tokens,
+            "prefill_tokens_per_second": prefill,
+            "decode_tokens_per_second": decode,
+            "peak_memory_bytes": peak,
+            "planned_device_bytes": forward.plan.total_bytes,
+            "weight_bytes_per_token": forward.bytes_read_a_token,
+            "bandwidth_bytes_per_second": bandwidth,
+            "bandwidth_share": share,
+        }
+        print(orjson.dumps(report, option=orjson.OPT_INDENT_2).decode())
+    else:
+        print(
+            f"model        {model.path.name}, loaded in {load_seconds:.1f} s\n"
+            f"device       {device}, {kernels} kernels\n"
+            f"prefill      {prefill:.1f} tokens/s over {arguments.prompt_tokens} tokens\n"
+            f"decode       {decode:.1f} tokens/s over {arguments.decode_tokens} tokens\n"
+            f"bandwidth    decode reads weights at {share:.0%} of the measured {gigabytes(bandwidth)}/s\n"
+            f"peak memory  {gigabytes(peak)} in this process"
+        )
+
+
+def _rates(forward: Forward, prompt: Sequence[int], chunk: int, decode_tokens: int) -> tuple[float, float]:
+    pages = range(divide_up(len(prompt) + decode_tokens, PAGE))
+    start = time.perf_counter()
+    for position in range(0, len(prompt), chunk):
+        last = position + chunk >= len(prompt)
+        logits = forward.step([Span(prompt[position : position + chunk], position, 0, pages, int(last))])
+    read = time.perf_counter()
+    for position in range(len(prompt), len(prompt) + decode_tokens):
+        logits = forward.step([Span([int(logits[0].argmax())], position, 0, pages, 1)])
+    return len(prompt) / (read - start), decode_tokens / (time.perf_counter() - read)
+
+
+def _peak_memory() -> int:
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,97 @@
+"""The `bonsai` command. It imports next to nothing until it knows what to run."""
+
+import argparse
+import importlib
+import os
+import sys
+from importlib import metadata
+from typing import NoReturn
+
+from bonsai.errors import BonsaiError
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="bonsai", description="Serve Bonsai models on any OpenCL device or CPU."
+    )
+    parser.add_argument("--version", action="version", version=metadata.version("bonsai-opencl"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, *examples: str, loads: bool = True) -> argparse.ArgumentParser:
+        added = commands.add_parser(
+            name,
+            help=summary,
+            description=summary.capitalize() + ".",
+            epilog="examples:\n" + "\n".join(f"  bonsai {name} {example}".rstrip() for example in examples),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        if loads:
+            added.add_argument(
+                "--model", help="a path, owner/name[:PACKING] or a short name (default: bonsai-27b)"
+            )
+            added.add_argument("--config", help="a settings file (default: ./config.yaml, if there is one)")
+            added.add_argument(
+                "--device", help="an index from `bonsai doctor` (default: the best GPU, else the CPU)"
+            )
+            added.add_argument("--kernels", help="a kernel set from `bonsai doctor` (default: the fastest)")
+            added.add_argument(
+                "--context", help="the most tokens in a prompt and its reply (default: what fits)"
+            )
+            added.add_argument("--slots", help="requests served at once (default: what fits)")
+        return added
+
+    serve = command(
+        "serve", "start the server", "--model starter", "--model ./Bonsai-27B-Q1_0.gguf --port 9000"
+    )
+    serve.add_argument("--host", help="the address to listen on (default: 127.0.0.1)")
+    serve.add_argument("--port", help="the port to listen on (default: 8000)")
+
+    run = command("run", "answer one prompt", '--model starter "Why is the sky blue?"', '--raw "Once upon a"')
+    run.add_argument("prompt", nargs="?", help="the question (default: standard input)")
+    run.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
+    run.add_argument("--no-thinking", action="store_true", help="answer without reasoning first")
+    run.add_argument("--max-tokens", type=int, help="the longest reply (default: to the end of the context)")
+    for name, kind in (("temperature", float), ("top-k", int), ("top-p", float), ("min-p", float)):
+        run.add_argument(f"--{name}", type=kind, help="(default: the model's own)")
+    run.add_argument("--seed", type=int, help="makes the reply repeatable")
+    run.add_argument("--stop", action="append", help="text that ends the reply; may be given again")
+    run.add_argument("--ignore-eos", action="store_true", help="go on past the model's end of turn")
+
+    bench = command(
+        "bench", "measure prefill and decode speed", "--model starter", "--prompt-tokens 512 --json"
+    )
+    bench.add_argument("--prompt-tokens", type=int, default=256, help="tokens to read (default: 256)")
+    bench.add_argument("--decode-tokens", type=int, default=32, help="tokens to decode (default: 32)")
+    bench.add_argument("--repeats", type=int, default=3, help="rounds; the best counts (default: 3)")
+    bench.add_argument("--json", action="store_true", help="print JSON")
+
+    command("doctor", "list the devices and the kernel sets that they can run", "", loads=False)
+    return parser
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    return _first_cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+def _leave(status: int) -> NoReturn:
+    """Skip Python's teardown, which would wait for a download or a device that may never finish."""
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def main() -> None:
+    arguments = _parser().parse_args()
+    try:
+        importlib.import_module(f"bonsai.cli.{arguments.command}").main(arguments)
+        sys.stdout.flush()
+    except BaseException as error:
+        match cause := _first_cause(error):
+            case BonsaiError():
+                print(f"bonsai: {cause}", file=sys.stderr)
+                _leave(1)
+            case KeyboardInterrupt():
+                _leave(130)
+            case BrokenPipeError():
+                _leave(141)
+        raise
+    _leave(0)

@@ -1,0 +1,113 @@
+"""Settings, from flags, BONSAI_* variables and config.yaml, in that order. config.yaml explains each."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.error import MarkedYAMLError
+
+from bonsai.errors import BonsaiError
+
+
+def _auto_is_none(value: Any) -> Any:
+    return None if str(value).strip().lower() == "auto" else value
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple | None) else str(value).split(",")
+
+
+_AUTO = BeforeValidator(_auto_is_none)
+_Count = Annotated[int, Field(ge=1)]
+_Natural = Annotated[int, Field(ge=0)]
+_Rows = Annotated[int, Field(ge=1, le=8192)]
+_Share = Annotated[float, Field(ge=0, le=1)]
+_Duration = Annotated[float, Field(gt=0)]
+_Devices = Annotated[tuple[_Natural, ...], Field(min_length=1)]
+
+
+class Config(BaseModel):
+    """None stands for `auto`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, str_strip_whitespace=True)
+
+    model: Annotated[str, Field(min_length=1)] = "bonsai-27b"
+    device: Annotated[_Devices | None, BeforeValidator(_as_list), _AUTO] = None
+    kernels: str = "auto"
+    memory: Annotated[ByteSize | None, _AUTO] = None
+    context: Annotated[Annotated[int, Field(ge=2)] | None, _AUTO] = None
+    slots: Annotated[Annotated[int, Field(ge=1, le=1024)] | None, _AUTO] = None
+
+    host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65535)] = 8000
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], BeforeValidator(lambda level: str(level).lower())
+    ] = "info"
+    max_request_size: Annotated[ByteSize, Field(ge=1)] = ByteSize(16 << 20)
+    max_socket_requests: _Count = 256
+    queue_limit: _Natural = 256
+    outbox_limit: _Count = 8192
+    stall_timeout_ms: _Duration = 120_000
+
+    chunk: Annotated[_Rows | None, _AUTO] = None
+    chunk_ms: _Duration = 250
+    chunk_efficiency: _Share = 0.9
+    lone_efficiency: _Share = 0.98
+    max_chunk: _Rows = 512
+    piece_tokens: Annotated[_Natural | None, _AUTO] = None
+    max_piece_chunks: _Count = 32
+
+    share: float = 0.5
+    cap_ms: float = 0
+    floor_ms: float = 0
+    lead_in: bool = True
+    lead_in_ms: Annotated[float, Field(ge=0)] = 1000
+    concurrent_read: bool = True
+    give_way_ratio: Annotated[float, Field(ge=0, lt=1)] = 0.5
+    parking: Annotated[int, Field(ge=0, le=64)] = 2
+    ageing_share: Annotated[float, Field(gt=0, le=1)] = 0.4
+    ageing_burst_ms: _Duration = 5000
+    default_slo_ms: _Duration = 600_000
+
+
+def load_config(flags: Mapping[str, Any], environment: Mapping[str, str] = os.environ) -> Config:
+    """`flags` may hold `config`, the file's path; a flag that was not given is None."""
+    named = flags.get("config") or environment.get("BONSAI_CONFIG")
+    path = Path(named or "config.yaml").expanduser()
+    given: dict[str, tuple[Any, str]] = {}  # each value, and where it came from
+    if named or path.exists():
+        given = {key: (value, f"{path}: {key}") for key, value in _read_file(path).items()}
+    for key in Config.model_fields:
+        if value := environment.get(variable := f"BONSAI_{key.upper()}"):
+            given[key] = value, variable
+        if flags.get(key) is not None:
+            given[key] = flags[key], f"--{key.replace('_', '-')}"
+    try:
+        return Config(**{key: value for key, (value, _) in given.items()})
+    except ValidationError as error:
+        first = error.errors()[0]
+        value, source = given[str(first["loc"][0])]
+        raise BonsaiError(f"{source} is {value!r}: {first['msg'][0].lower()}{first['msg'][1:]}") from None
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        settings = YAML(typ="safe", pure=True).load(path.read_bytes())
+    except OSError as error:
+        raise BonsaiError(f"{path}: {error.strerror}") from None
+    except MarkedYAMLError as error:
+        raise BonsaiError(f"{path}, line {error.problem_mark.line + 1}: {error.problem}") from None
+    except (YAMLError, ValueError) as error:
+        raise BonsaiError(f"{path}: {str(error).splitlines()[0]}; it must be YAML, saved as UTF-8") from None
+    if not isinstance(settings, dict | None):
+        raise BonsaiError(f"{path}: settings are lines such as `port: 8000`, with a space after the colon")
+    for key in settings or {}:
+        if key not in Config.model_fields:
+            nearest = difflib.get_close_matches(str(key).lower(), Config.model_fields, n=1, cutoff=0)[0]
+            raise BonsaiError(f"{path}: unknown key {key!r}; the nearest is {nearest!r}")
+    # A key with nothing after it keeps its default.
+    return {key: value for key, value in (settings or {}).items() if value is not None}

@@ -1,0 +1,63 @@
+"""One reply being made: what to draw next, and what each token means for the client."""
+
+import secrets
+from dataclasses import asdict, replace
+
+from bonsai.engine.events import ChosenLogprob, Failed, Logprob, Token
+from bonsai.engine.job import Job, now_ms
+from bonsai.engine.loading import Loaded
+from bonsai.engine.sampling import Draw, Sampled
+from bonsai.schedule.sequence import Sequence
+from bonsai.text.reply import ReplyText
+
+
+class Generation:
+    def __init__(self, job: Job, prompt: list[int], loaded: Loaded) -> None:
+        request, model = job.request, loaded.model
+        self.job = job
+        job.prompt_tokens = len(prompt)
+        slo_ms = loaded.config.default_slo_ms if request.slo_ms is None else request.slo_ms
+        self.sequence = Sequence(job.number, prompt, job.arrived_ms + slo_ms, request.offline)
+        self.queue_position = 0
+        self._tokenizer = loaded.tokenizer
+        self._text = ReplyText(loaded.tokenizer, request.stop, prompt if request.messages else None)
+        room = loaded.plan.context - len(prompt)
+        self._most_tokens = min(request.max_tokens or room, room)
+        defaults = model.sampling_without_thinking if request.enable_thinking is False else model.sampling
+        self._settings = replace(
+            defaults, **request.model_dump(include=set(asdict(defaults)), exclude_none=True)
+        )
+        self._seed = secrets.randbits(64) if request.seed is None else request.seed
+
+    def next_draw(self) -> Draw:
+        return Draw(self._settings, self._seed, 0, len(self.sequence.tokens), self.job.request.alternatives)
+
+    def accept(self, sampled: Sampled | None) -> None:
+        job = self.job
+        if sampled is None:
+            job.fail(Failed("internal", "the model's logits are not finite; its file may be damaged"))
+            return
+        self.sequence.tokens.append(sampled.token)
+        job.completion_tokens += 1
+        if job.first_token_ms is None:
+            job.first_token_ms = now_ms()
+        ends_turn = sampled.token in self._tokenizer.endings and not job.request.ignore_eos
+        if not ends_turn:
+            channel, text = self._text.push(sampled.token)
+            if text or sampled.logprobs:
+                job.tell(Token(text, channel, self._logprobs(sampled)))
+        if ends_turn or self._text.stopped or job.completion_tokens == self._most_tokens:
+            channel, text = self._text.finish()
+            if text:
+                job.tell(Token(text, channel, [] if sampled.logprobs else None))
+            job.finish("stop" if ends_turn or self._text.stopped else "length")
+
+    def _logprobs(self, sampled: Sampled) -> list[ChosenLogprob] | None:
+        if not sampled.logprobs:
+            return None
+        chosen, *likeliest = (
+            Logprob(token, data.decode(errors="replace"), list(data), logprob)
+            for token, logprob in sampled.logprobs
+            for data in [self._tokenizer.token_bytes(token)]
+        )
+        return [ChosenLogprob(**vars(chosen), top_logprobs=likeliest)]

@@ -1,0 +1,49 @@
+"""The intake actor: template, tokenize and check each request, in order of arrival."""
+
+import trio
+
+from bonsai.engine.events import Failed
+from bonsai.engine.generation import Generation
+from bonsai.engine.job import Job
+from bonsai.engine.loading import Loaded
+from bonsai.engine.request import Request
+from bonsai.errors import RequestError
+
+
+async def run_intake(
+    loaded: Loaded, jobs: trio.MemoryReceiveChannel[Job], prepared: trio.abc.SendChannel[Generation]
+) -> None:
+    async for job in jobs:
+        if job.ended:
+            continue
+        try:
+            prompt = await trio.to_thread.run_sync(
+                _prompt_tokens, job.request, loaded, abandon_on_cancel=True
+            )
+        except RequestError as error:
+            job.fail(Failed(error.code, str(error)))
+        else:
+            await prepared.send(Generation(job, prompt, loaded))
+
+
+def _prompt_tokens(request: Request, loaded: Loaded) -> list[int]:
+    tokenizer, context = loaded.tokenizer, loaded.plan.context
+    if request.messages:
+        messages = [message.model_dump(exclude_none=True) for message in request.messages]
+        tokens = loaded.template.encode(
+            messages, **request.model_dump(include={"enable_thinking"}, exclude_none=True)
+        )
+    elif isinstance(request.prompt, str):
+        tokens = tokenizer.encode(request.prompt, control=True)
+    else:
+        tokens = list(request.prompt or ())
+    if not tokens:
+        raise RequestError("bad_request", "the prompt is empty")
+    if len(tokens) >= context:
+        raise RequestError(
+            "context_length_exceeded",
+            f"the prompt has {len(tokens)} tokens, and the context of {context} must also hold a reply",
+        )
+    if not 0 <= min(tokens) <= max(tokens) < len(tokenizer):
+        raise RequestError("bad_request", f"prompt: token ids must lie between 0 and {len(tokenizer) - 1}")
+    return tokens

@@ -1,0 +1,104 @@
+"""A request under way: its outbox, and the handle that its client holds."""
+
+import math
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+
+import structlog
+import trio
+
+from bonsai.engine.events import Done, Event, Failed, FinishReason, Timings, Token, Usage
+from bonsai.engine.request import Request
+
+_log = structlog.get_logger()
+
+
+def now_ms() -> float:
+    return 1000 * trio.current_time()
+
+
+class Job:
+    """Iterate over it for its events. Nothing that the engine does to it ever waits."""
+
+    def __init__(
+        self, number: int, request: Request, outbox_limit: int, on_end: Callable[["Job"], None]
+    ) -> None:
+        self.number = number
+        self.request = request
+        self.outcome: str | None = None  # the finish reason or the error code
+        self.prompt_tokens = 0
+        self.completion_tokens = 0
+        self.arrived_ms = now_ms()
+        self.expires_ms = self.arrived_ms + (request.timeout_ms or math.inf)
+        self.started_ms: float | None = None
+        self.first_token_ms: float | None = None
+        self._outbox: deque[Event] = deque()
+        self._outbox_limit = outbox_limit
+        self._changed = trio.Event()
+        self._on_end = on_end
+
+    @property
+    def ended(self) -> bool:
+        return self.outcome is not None
+
+    def __aiter__(self) -> AsyncIterator[Event]:
+        return self
+
+    async def __anext__(self) -> Event:
+        await trio.lowlevel.checkpoint()
+        while not self._outbox:
+            if self.ended:
+                raise StopAsyncIteration
+            self._changed = trio.Event()
+            await self._changed.wait()
+        return self._outbox.popleft()
+
+    def cancel(self) -> None:
+        """Does nothing once the job has ended."""
+        self.finish("cancelled")
+
+    def tell(self, event: Event) -> None:
+        if self.ended:
+            return
+        if self._outbox and type(event) is type(self._outbox[-1]) and not isinstance(event, Token):
+            self._outbox.pop()  # an unread status is out of date
+        if len(self._outbox) < self._outbox_limit:
+            self._outbox.append(event)
+            self._changed.set()
+        elif isinstance(event, Token):
+            self.fail(Failed("slow_client", f"the client left {self._outbox_limit} events unread"))
+
+    def finish(self, reason: FinishReason) -> None:
+        usage = Usage(self.prompt_tokens, self.completion_tokens, self.prompt_tokens + self.completion_tokens)
+        self._end(Done(reason, usage, self._timings()), reason)
+
+    def fail(self, failure: Failed) -> None:
+        self._end(failure, failure.code)
+
+    def _end(self, event: Done | Failed, outcome: str) -> None:
+        if self.ended:
+            return
+        self.outcome = outcome
+        self._outbox.append(event)
+        self._changed.set()
+        _log.info(
+            "request ended",
+            request=self.number,
+            outcome=outcome,
+            prompt_tokens=self.prompt_tokens,
+            completion_tokens=self.completion_tokens,
+            **vars(self._timings()),
+        )
+        self._on_end(self)
+
+    def _timings(self) -> Timings:
+        now = now_ms()
+        started = now if self.started_ms is None else self.started_ms
+        first = now if self.first_token_ms is None else self.first_token_ms
+        rate = (
+            1000 * (self.completion_tokens - 1) / (now - first)
+            if self.completion_tokens > 1 and now > first
+            else 0.0
+        )
+        values = started - self.arrived_ms, first - started, first - self.arrived_ms, now - first, rate
+        return Timings(*(round(value, 2) for value in values))

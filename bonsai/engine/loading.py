@@ -1,0 +1,114 @@
+"""From settings to a model that is ready to run. All of it blocks."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import structlog
+from numpy.typing import NDArray
+
+from bonsai.config import Config
+from bonsai.device.discovery import choose_device
+from bonsai.device.forward import Forward
+from bonsai.device.kernel_sets import choose_kernel_set
+from bonsai.device.layout import PAGE, divide_up
+from bonsai.device.memory import MemoryPlan, gigabytes, plan_memory
+from bonsai.device.runtime import Runtime
+from bonsai.device.step import Span
+from bonsai.errors import BonsaiError
+from bonsai.logs import progress_bar
+from bonsai.schedule.speed import Speed, measure_speed
+from bonsai.text.template import ChatTemplate
+from bonsai.text.tokenizer import Tokenizer
+from bonsai.weights.model import Model
+from bonsai.weights.open import open_model
+
+_log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Loaded:
+    config: Config
+    name: str
+    model: Model
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    device: str
+    kernels: str
+    plan: MemoryPlan
+    speed: Speed | None  # measured only if chunks are automatic
+    step: Callable[[Sequence[Span]], NDArray[np.float32]]
+
+
+def load_forward(config: Config, model: Model) -> Forward:
+    if config.device and len(config.device) > 1:
+        raise BonsaiError("a model cannot be split over several devices; give one index as --device")
+    device = choose_device(config.device[0] if config.device else None)
+    kernels, passed_over = choose_kernel_set(device, config.kernels)
+    _log.info("device chosen", device=device.name, driver=device.driver, kernels=kernels.name)
+    for name, reason in passed_over.items():
+        _log.info("faster kernel set is off", kernels=name, reason=reason)
+    plan = plan_memory(
+        model,
+        budget=device.usable_memory() if config.memory is None else config.memory,
+        largest_buffer=device.largest_buffer,
+        context=config.context,
+        slots=config.slots,
+        parking=config.parking,
+        chunk=config.chunk or config.max_chunk,
+    )
+    _log.info(
+        "memory planned",
+        context=plan.context,
+        slots=plan.slots,
+        parking=config.parking,
+        kv_tokens=plan.pages * PAGE,
+        weights=gigabytes(plan.weight_bytes),
+        kv=gigabytes(plan.kv_bytes),
+        state=gigabytes(plan.state_bytes),
+        scratch=gigabytes(plan.scratch_bytes),
+    )
+    with progress_bar("loading", sum(tensor.nbytes for tensor in model.tensors.values())) as advance:
+        return Forward(Runtime(device, kernels), model, plan, advance)
+
+
+def load(config: Config) -> Loaded:
+    model = open_model(config.model)
+    tokenizer = Tokenizer(model)
+    template = ChatTemplate(model, tokenizer)
+    forward = load_forward(config, model)
+    runtime, speed = forward.runtime, _measure(config, forward)
+    if not config.concurrent_read:
+        _log.info("concurrent read is off", reason="concurrent_read is false in the settings")
+    return Loaded(
+        config, _public_name(config.model, model), model, tokenizer, template,
+        runtime.device.name, runtime.kernels.name, forward.plan, speed, forward.step,
+    )  # fmt: skip
+
+
+def _public_name(given: str, model: Model) -> str:
+    """What clients call the model. A local path is none of their business."""
+    if not model.path.is_relative_to(Path(given).expanduser()):
+        return given
+    return model.path.stem if model.path.suffix == ".gguf" else model.path.absolute().parent.name
+
+
+def _measure(config: Config, forward: Forward) -> Speed | None:
+    def time_step(rows: int, position: int) -> float:
+        span = Span([0] * rows, position, 0, range(divide_up(position + rows, PAGE)), outputs=0)
+        start = time.perf_counter()
+        forward.step([span])
+        return 1000 * (time.perf_counter() - start)
+
+    if config.chunk:
+        return None
+    unit = forward.runtime.kernels.row_group
+    speed = measure_speed(time_step, unit, config.max_chunk, forward.plan.context, config.chunk_ms)
+    _log.info(
+        "speed measured",
+        prefill_tokens_per_second=round(max(1000 * rows / ms for rows, ms in speed.ladder.items()), 1),
+        chunk=speed.chunk(0, 0, config.chunk_ms, config.chunk_efficiency, config.max_chunk),
+    )
+    return speed

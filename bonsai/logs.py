@@ -1,0 +1,56 @@
+"""Logs and progress on standard error: readable on a terminal, JSON otherwise."""
+
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import structlog
+from tqdm import tqdm
+
+_log = structlog.get_logger()
+_PROGRESS_EVERY_S = 2
+
+
+def configure_logs(level: str) -> None:
+    on_terminal = sys.stderr.isatty()
+    stamps: list[structlog.typing.Processor] = [
+        structlog.processors.add_log_level,
+        structlog.processors.TimeStamper(fmt="%H:%M:%S" if on_terminal else "iso", utc=not on_terminal),
+        # Plain tracebacks: the rich ones show local variables, and with them users' text.
+        structlog.processors.format_exc_info,
+    ]
+    renderer: structlog.typing.Processor = structlog.processors.JSONRenderer()
+    if on_terminal:
+        renderer = structlog.dev.ConsoleRenderer(
+            sort_keys=False, exception_formatter=structlog.dev.plain_traceback
+        )
+    structlog.configure(
+        processors=[*stamps, renderer],
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+    )
+    handler = logging.StreamHandler()
+    handler.setFormatter(structlog.stdlib.ProcessorFormatter(processor=renderer, foreign_pre_chain=stamps))
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.captureWarnings(True)
+
+
+@contextmanager
+def progress_bar(what: str, total_bytes: int) -> Iterator[Callable[[int], object]]:
+    """Yields a function that takes the bytes just done."""
+    if sys.stderr.isatty():
+        with tqdm(desc=what, total=total_bytes, unit="B", unit_scale=True, leave=False) as bar:
+            yield bar.update
+        return
+    done, last_told = 0, -_PROGRESS_EVERY_S + time.monotonic()
+
+    def advance(count: int) -> None:
+        nonlocal done, last_told
+        done += count
+        if time.monotonic() - last_told >= _PROGRESS_EVERY_S:
+            last_told = time.monotonic()
+            _log.info(what, percent=100 * done // total_bytes)
+
+    yield advance

@@ -1,0 +1,210 @@
+"""Decides what each step carries. It has no I/O and no clock; docs/scheduling.md has the rules."""
+
+import bisect
+from dataclasses import dataclass
+from typing import Literal
+
+from bonsai.config import Config
+from bonsai.schedule import rules
+from bonsai.schedule.pool import Pool
+from bonsai.schedule.sequence import Sequence
+from bonsai.schedule.speed import Speed
+
+
+@dataclass(frozen=True)
+class Step:
+    decoders: list[Sequence]
+    reader: Sequence | None = None
+    tokens: int = 0  # of the reader's
+
+    @property
+    def parts(self) -> list[tuple[Sequence, int]]:
+        read = [(self.reader, self.tokens)] if self.reader else []
+        return read + [(sequence, 1) for sequence in self.decoders]
+
+
+@dataclass
+class Piece:
+    reader: Sequence
+    chunks_left: float
+    decoded_before: int  # rows, in the budget since the previous piece
+    decoded_beside: int = 0  # rows, in its own steps
+    tokens: int = 0
+    elapsed_ms: float = 0.0
+    budget_ms: float = 0.0  # what it earns the decoding slots
+
+
+@dataclass(frozen=True)
+class Yield:
+    sequence: Sequence
+    # It keeps its state for a shorter read or an online request, but loses it for memory.
+    reason: Literal["shorter", "online", "memory"]
+
+
+class Planner:
+    """Call `next_step` and `finish_step` in turns; sequences may come and go at any time."""
+
+    def __init__(self, config: Config, slots: int, pool: Pool, speed: Speed | None) -> None:
+        self._config, self._slots, self._speed = config, slots, speed
+        self.pool = pool
+        self.waiting: list[Sequence] = []  # most urgent first
+        self._reading: list[Sequence] = []  # each has overtaken those before it
+        self._decoding: list[Sequence] = []
+        self._notices: list[Piece | Yield] = []
+        self._piece: Piece | None = None
+        self._last_reader: Sequence | None = None
+        self._serving_offline = False
+        self._owed_ms = 0.0  # to the decoding slots; below 0 after an overshoot
+        self._decoded = 0
+        self._last_read_end: tuple[float, float] | None = None  # when, and its last budget
+
+    def add(self, sequence: Sequence) -> None:
+        bisect.insort(self.waiting, sequence, key=lambda each: each.urgency)
+
+    def remove(self, sequence: Sequence) -> None:
+        for group in (self.waiting, self._reading, self._decoding):
+            if sequence in group:
+                group.remove(sequence)
+        self.pool.release(sequence)
+
+    def take_notices(self) -> list[Piece | Yield]:
+        notices, self._notices = self._notices, []
+        return notices
+
+    def next_step(self, now_ms: float) -> Step | None:
+        self._choose_class()
+        self._grow_decoders()
+        if self._piece and self._piece.reader not in self._served(self._reading):
+            self._end_piece(self._piece, now_ms)
+        if not self._piece and (reader := self._next_reader()):
+            self._lead_in(now_ms)
+            if self._owed_ms <= 0 or not self._served(self._decoding):
+                self._start_piece(reader)
+        elif not self._piece:
+            self._owed_ms, self._decoded = 0.0, 0
+        decoders = self._served(self._decoding)
+        if not self._piece:
+            return Step(decoders) if decoders else None
+        reader = self._piece.reader
+        riders = decoders if self._config.concurrent_read else []
+        return Step(riders, reader, min(self._chunk(reader), reader.remaining))
+
+    def finish_step(self, step: Step, elapsed_ms: float, now_ms: float) -> None:
+        """Afterwards, each of its sequences with nothing `remaining` needs its next token."""
+        for sequence, count in step.parts:
+            if sequence.slot is not None:
+                sequence.computed += count
+        if not (piece := self._piece):
+            self._owed_ms -= elapsed_ms
+            self._decoded += len(step.decoders)
+            return
+        reader = piece.reader
+        piece.chunks_left -= 1
+        piece.tokens += step.tokens
+        piece.elapsed_ms += elapsed_ms
+        piece.decoded_beside += len(step.decoders)
+        if reader in self._reading:
+            depth = reader.computed - step.tokens // 2
+            if self._speed:
+                self._speed.observe(step.tokens + len(step.decoders), depth, elapsed_ms)
+            self._age(reader, elapsed_ms)
+            if not reader.remaining:
+                self._reading.remove(reader)
+                self._decoding.append(reader)
+        if not piece.chunks_left or reader not in self._reading:
+            self._end_piece(piece, now_ms)
+
+    def _served(self, group: list[Sequence]) -> list[Sequence]:
+        return [sequence for sequence in group if sequence.offline == self._serving_offline]
+
+    def _choose_class(self) -> None:
+        """Offline requests run only while there is no other."""
+        started = self._reading + self._decoding
+        offline = all(sequence.offline for sequence in started + self.waiting[:1])
+        if self._serving_offline and not offline:
+            self._notices += (Yield(sequence, "online") for sequence in self._served(started))
+        self._serving_offline = offline
+
+    def _grow_decoders(self) -> None:
+        for sequence in sorted(self._served(self._decoding), key=lambda each: each.youth):
+            while sequence.slot is not None and self.pool.missing_pages(sequence) > self.pool.free_pages:
+                self._evict_youngest()
+            if sequence.slot is not None:
+                self.pool.provide(sequence)
+
+    def _evict_youngest(self) -> None:
+        sequence = max(self._reading + self._decoding, key=lambda each: each.youth)
+        self.remove(sequence)
+        self.add(sequence)
+        self._notices.append(Yield(sequence, "memory"))
+
+    def _next_reader(self) -> Sequence | None:
+        reads, waiting = self._served(self._reading), self._served(self.waiting)
+        if not reads:
+            has_slot = len(self._served(self._decoding)) < self._slots
+            return waiting[0] if waiting and has_slot and self._fits(waiting[0]) else None
+        for read in reads:
+            if read.patience_ms <= 0:
+                return read
+        ratio = self._config.give_way_ratio
+        shorter = (each for each in waiting if rules.gives_way(reads[-1].remaining, each.remaining, ratio))
+        return next(filter(self._fits, shorter), reads[-1])
+
+    def _fits(self, sequence: Sequence) -> bool:
+        """Whether it could start, if need be on memory that offline requests hold."""
+        idle = [each for each in self._reading + self._decoding if each.offline > sequence.offline]
+        pages = self.pool.free_pages + sum(len(each.pages) for each in idle)
+        return bool(self.pool.free_slots or idle) and self.pool.missing_pages(sequence) <= pages
+
+    def _lead_in(self, now_ms: float) -> None:
+        if self._last_read_end and self._config.lead_in:
+            ended_ms, budget_ms = self._last_read_end
+            if rules.leads_in(now_ms - ended_ms, budget_ms, self._config.lead_in_ms):
+                self._owed_ms += budget_ms
+        self._last_read_end = None
+
+    def _start_piece(self, reader: Sequence) -> None:
+        if reader.slot is None:
+            self.waiting.remove(reader)
+            while not self.pool.free_slots or self.pool.missing_pages(reader) > self.pool.free_pages:
+                self._evict_youngest()
+            self.pool.provide(reader)
+            reader.patience_ms = 0.0
+            self._reading.append(reader)
+        previous, reads = self._last_reader, self._served(self._reading)
+        if previous in reads[: reads.index(reader)]:
+            self._notices.append(Yield(previous, "shorter"))
+        if not self._served(self._decoding):
+            self._owed_ms = 0.0
+        config = self._config
+        chunks = rules.piece_chunks(config.piece_tokens, self._chunk(reader), config.max_piece_chunks)
+        self._piece, self._last_reader = Piece(reader, chunks, self._decoded), reader
+        self._decoded = 0
+
+    def _end_piece(self, piece: Piece, now_ms: float) -> None:
+        config = self._config
+        piece.budget_ms = rules.decode_budget(piece.elapsed_ms, config.share, config.cap_ms, config.floor_ms)
+        if piece.reader in self._served(self._reading):
+            self._owed_ms += piece.budget_ms
+        else:
+            self._last_read_end = now_ms, piece.budget_ms
+        self._notices.append(piece)
+        self._piece = None
+
+    def _age(self, reader: Sequence, elapsed_ms: float) -> None:
+        reads, config = self._served(self._reading), self._config
+        for overtaken in reads[: reads.index(reader)]:
+            overtaken.patience_ms -= elapsed_ms
+        reader.patience_ms = rules.patience_after_reading(
+            reader.patience_ms, elapsed_ms, config.ageing_share, config.ageing_burst_ms
+        )
+
+    def _chunk(self, reader: Sequence) -> int:
+        config = self._config
+        if not self._speed:
+            return config.chunk or config.max_chunk
+        decoders = len(self._served(self._decoding))
+        alone = not reader.offline and len(self._served(self.waiting + self._reading)) + decoders == 1
+        efficiency = max(config.chunk_efficiency, config.lone_efficiency if alone else 0)
+        riders = decoders if config.concurrent_read else 0
+        return self._speed.chunk(reader.computed, riders, config.chunk_ms, efficiency, config.max_chunk)

@@ -1,0 +1,77 @@
+"""Listening, and running hypercorn's protocols so that no one connection can harm the rest."""
+
+import logging
+import socket
+from functools import partial
+
+import hypercorn.events
+import structlog
+import trio
+from hypercorn.app_wrappers import ASGIWrapper
+from hypercorn.config import Config as HypercornConfig
+from hypercorn.trio.tcp_server import TCPServer
+from hypercorn.trio.worker_context import WorkerContext
+from hypercorn.typing import ConnectionState
+from starlette.types import ASGIApp
+
+from bonsai.config import Config
+from bonsai.errors import BonsaiError
+
+_log = structlog.get_logger()
+_DEAF_CLIENT_MS = 60_000
+
+
+class _Connection(TCPServer):
+    async def protocol_send(self, event: hypercorn.events.Event) -> None:
+        try:
+            await super().protocol_send(event)
+        except trio.BusyResourceError:
+            # The reply to a WebSocket close raced with the end of the stream: it is over anyway.
+            await self.protocol.handle(hypercorn.events.Closed())
+
+
+def listen(config: Config) -> trio.SocketListener:
+    try:
+        family, *_, address = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)[0]
+        server = socket.create_server(address, family=family, backlog=1024)
+    except (OSError, UnicodeError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise BonsaiError(
+            f"cannot listen on {config.host} port {config.port}: {cause}; choose another --port or --host"
+        ) from None
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        # A send to a client that has stopped reading cannot be cancelled; this ends it.
+        server.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _DEAF_CLIENT_MS)
+    return trio.SocketListener(trio.socket.from_stdlib_socket(server))
+
+
+def url_of(listener: trio.SocketListener) -> str:
+    host, port, *_ = listener.socket.getsockname()
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+async def host(app: ASGIApp, listener: trio.SocketListener, config: Config) -> None:
+    settings = HypercornConfig()
+    settings.errorlog = logging.getLogger("hypercorn")
+    settings.include_server_header = False
+    settings.websocket_max_message_size = config.max_request_size
+    connect = partial(_Connection, ASGIWrapper(app), settings, WorkerContext(None), ConnectionState({}))  # type: ignore[arg-type]
+
+    async def serve_one(stream: trio.SocketStream) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(_close_when_cancelled, stream)
+            try:
+                await connect(stream).run()  # type: ignore[arg-type]
+            except Exception:
+                _log.exception("connection failed")
+            nursery.cancel_scope.cancel()
+
+    await trio.serve_listeners(serve_one, [listener])
+
+
+async def _close_when_cancelled(stream: trio.SocketStream) -> None:
+    """hypercorn shields its sends, so only closing the socket lets a blocked one go at exit."""
+    try:
+        await trio.sleep_forever()
+    finally:
+        stream.socket.close()

@@ -1,0 +1,106 @@
+"""`/ws`: many requests at once on one socket, told apart by the client's ids (docs/api.md)."""
+
+from contextlib import suppress
+from typing import Any
+
+import orjson
+import trio
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from bonsai.engine.engine import Engine
+from bonsai.engine.events import Done, Event, Failed
+from bonsai.engine.job import Job
+from bonsai.engine.request import parse_request
+from bonsai.errors import RequestError
+from bonsai.server.wire import json_object
+
+RequestId = str | int
+_LONGEST_ID = 256
+
+
+class Session:
+    def __init__(self, engine: Engine, socket: WebSocket, nursery: trio.Nursery) -> None:
+        self._engine, self._socket, self._nursery = engine, socket, nursery
+        self._jobs: dict[RequestId, Job] = {}
+        self._watching = False
+
+    async def read_frames(self) -> None:
+        try:
+            # Sends to a client that has gone still succeed; only receiving tells.
+            while (message := await self._socket.receive())["type"] == "websocket.receive":
+                await self._handle(message.get("text"))
+        finally:
+            for job in list(self._jobs.values()):
+                job.cancel()
+
+    async def _handle(self, text: str | None) -> None:
+        frame: dict[str, Any] = {}
+        try:
+            if text is None:
+                raise RequestError("bad_request", "frames must be JSON text, not binary")
+            frame = json_object(text)
+            match frame.get("type"):
+                case "generate":
+                    self._generate(_required_id(frame), frame)
+                case "cancel":
+                    # A cancel may cross its request's end on the wire, so an unknown id is no error.
+                    if job := self._jobs.get(_required_id(frame)):
+                        job.cancel()
+                case "watch":
+                    if not self._watching:
+                        self._watching = True
+                        await self._nursery.start(self._relay_timeline)
+                case _:
+                    raise RequestError("bad_request", "type must be generate, cancel or watch")
+        except RequestError as error:
+            # An error that carried a running request's id would pass for its end.
+            known = _id_of(frame)
+            await self._send_event(None if known in self._jobs else known, Failed(error.code, str(error)))
+
+    def _generate(self, request_id: RequestId, frame: dict[str, Any]) -> None:
+        if request_id in self._jobs:
+            raise RequestError("bad_request", f"the id {request_id!r} belongs to a request that is running")
+        if len(self._jobs) >= (limit := self._engine.loaded.config.max_socket_requests):
+            raise RequestError("overloaded", f"one socket carries at most {limit} requests at once")
+        self._jobs[request_id] = self._engine.submit(parse_request(frame))
+        self._nursery.start_soon(self._relay, request_id)
+
+    async def _relay(self, request_id: RequestId) -> None:
+        async for event in self._jobs[request_id]:
+            if isinstance(event, Done | Failed):
+                del self._jobs[request_id]  # first, as the client may use the id again at once
+            await self._send_event(request_id, event)
+
+    async def _relay_timeline(self, task_status: trio.TaskStatus[None]) -> None:
+        with self._engine.timeline.watch() as entries:
+            task_status.started()
+            async for entry in entries:
+                await self._send({"type": "timeline", **entry})
+
+    async def _send_event(self, request_id: RequestId | None, event: Event) -> None:
+        fields = {"type": event.type, "id": request_id, **vars(event)}
+        await self._send({name: value for name, value in fields.items() if value is not None})
+
+    async def _send(self, frame: dict[str, Any]) -> None:
+        with suppress(WebSocketDisconnect):
+            await self._socket.send_text(orjson.dumps(frame).decode())
+
+
+def _id_of(frame: dict[str, Any]) -> RequestId | None:
+    given = frame.get("id")
+    return given if type(given) in (str, int) and len(str(given)) <= _LONGEST_ID else None
+
+
+def _required_id(frame: dict[str, Any]) -> RequestId:
+    if (request_id := _id_of(frame)) is None:
+        raise RequestError(
+            "bad_request", f"id must be a whole number or a text of up to {_LONGEST_ID} characters"
+        )
+    return request_id
+
+
+async def serve_socket(engine: Engine, socket: WebSocket) -> None:
+    await socket.accept()
+    async with trio.open_nursery() as nursery:
+        await Session(engine, socket, nursery).read_frames()
+        nursery.cancel_scope.cancel()

@@ -1,0 +1,42 @@
+# Every setting, at its default. No file is needed: Bonsai reads the one named by --config, or else
+# ./config.yaml if there is one. Flags beat BONSAI_* variables (BONSAI_PORT=9000), which beat the file.
+
+# The model and its device
+model: bonsai-27b         # a path, a hub repository (owner/name, owner/name:PACKING) or a short name
+device: auto              # an index as `bonsai doctor` lists them; auto is the best GPU, else the CPU
+kernels: auto             # the kernel set; auto is the fastest that the device can run
+memory: auto              # the device memory to plan with, such as 8GB; auto is most of what is free
+context: auto             # the most tokens in a prompt and its reply; auto is what fits
+slots: auto               # requests served at once; auto is up to 8, while a 32k context still fits
+
+# The server
+host: 127.0.0.1           # the address to listen on
+port: 8000                # 0 takes any free port
+log_level: info           # debug, info, warning or error
+max_request_size: 16MiB   # the largest HTTP body or WebSocket frame
+max_socket_requests: 256  # unfinished requests on one WebSocket
+queue_limit: 256          # requests that may wait beyond the slots; more are answered `overloaded`
+outbox_limit: 8192        # unread events at which a client's request is ended with `slow_client`
+stall_timeout_ms: 120000  # a device that takes longer over one step is given up as hung
+
+# Reading prompts (docs/scheduling.md)
+chunk: auto               # prompt tokens in one step; auto follows the measured speed
+chunk_ms: 250             # the time that an automatic chunk aims at
+chunk_efficiency: 0.9     # an automatic chunk reaches at least this share of the best prefill rate
+lone_efficiency: 0.98     # the same, for a read with no other request beside it
+max_chunk: 512            # the largest automatic chunk
+piece_tokens: auto        # rounded down to whole chunks; auto is one chunk, 0 the rest of the prompt
+max_piece_chunks: 32      # the most chunks that piece_tokens may come to
+
+# Sharing the device (docs/scheduling.md)
+share: 0.5                # between pieces, decoding gets this share of the piece's time
+cap_ms: 0                 # but at most this; 0 is no cap
+floor_ms: 0               # and at least this
+lead_in: true             # give decoding one budget before a read that closely follows another
+lead_in_ms: 1000          # closely is within this time plus one budget
+concurrent_read: true     # decoding rows also ride in the read's own steps
+give_way_ratio: 0.5       # a read yields to a request with at most this share of its remaining tokens
+parking: 2                # states kept beyond the slots, so that a read can yield with every slot taken
+ageing_share: 0.4         # the share of the reading time that an overtaken read keeps
+ageing_burst_ms: 5000     # the longest that it is passed over in one stretch
+default_slo_ms: 600000    # the deadline of a request with no slo_ms
