@@ -248,6 +248,8 @@ def _small_tensor(
     if not name.endswith("norm.weight"):
         return random.normal(0, 0.5, dims)
     weights = random.uniform(0.7, 1.3, dims)
+    if name.endswith("attn_q_norm.weight"):
+        weights *= 3  # attention as sharp as a trained model's, so that a slip in it shows
     if recipe.outliers and name.endswith(("attn_norm.weight", "ffn_norm.weight", "output_norm.weight")):
         weights[7::256] *= 30
         weights /= np.sqrt(np.mean(weights**2))

@@ -50,7 +50,7 @@ def pack_weights(
     return pack_floats((trits.astype(np.float32) - 1) * scales[..., None], packing)
 
 
-def _base_three(trits: NDArray[np.uint8], digits: int) -> NDArray[np.uint8]:
+def _base_three(trits: NDArray[Any], digits: int) -> NDArray[np.uint8]:
     planes = np.split(trits, digits, -1)
     value = np.zeros(planes[0].shape, np.uint16)
     for digit, plane in enumerate(planes):

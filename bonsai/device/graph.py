@@ -236,12 +236,14 @@ class Graph:
             scratch["angles"], attention.rope_dims // 2, pages,
         )  # fmt: skip
         self._add(
-            program, "attend", lambda counts: (divide_up(counts.rows, rows_an_item), attention.kv_heads * SPLITS),
+            program, "attend",
+            lambda counts: (divide_up(counts.rows, rows_an_item), attention.kv_heads * SPLITS),
             self.step, *queries, pages, scratch["partials"],
         )  # fmt: skip
         output = prefix + "attn_output.weight"
         self._add(
             program, "merge_heads", _each_row,
-            self.step, scratch["partials"], attention.heads, *queries, scratch["values"], *self._feeding(output),
+            self.step, scratch["partials"], attention.heads, *queries,
+            scratch["values"], *self._feeding(output),
         )  # fmt: skip
         self._add_to_residual(output)

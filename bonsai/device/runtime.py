@@ -3,7 +3,7 @@
 import warnings
 from functools import cache
 from importlib import resources
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyopencl as cl
@@ -31,7 +31,7 @@ def _program(device: Device, files: tuple[str, ...], options: tuple[str, ...]) -
     source = "\n".join((folder / f"{name}.cl").read_text("utf-8") for name in files)
     with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
         try:
-            return cl.Program(_context(device), source).build(list(options))
+            return cast(cl.Program, cl.Program(_context(device), source).build(list(options)))
         except cl.Error as error:
             raise BonsaiError(
                 f"{device.driver} could not build {files[-1]}.cl for {device.name}; "

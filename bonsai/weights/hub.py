@@ -69,7 +69,8 @@ def _reason(error: BaseException) -> str:
 
 def _files_of(repository: str) -> list[str]:
     try:
-        return huggingface_hub.list_repo_files(repository)
+        # Not list_repo_files, which retries for half a minute when there is no network.
+        return [file.rfilename for file in huggingface_hub.model_info(repository, timeout=10).siblings or ()]
     except Exception as error:
         cached = _cached_files(repository)
         if not cached:

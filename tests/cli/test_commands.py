@@ -1,0 +1,64 @@
+import json
+import os
+import socket
+import subprocess
+
+import pytest
+
+from tests.server.support import client_of, text_of
+from tools.servers import BONSAI, running_server
+
+QUESTION = "What is the capital of France?"
+
+
+def bonsai(*arguments, **options):
+    return subprocess.run(
+        [*BONSAI, *map(str, arguments)], capture_output=True, text=True, timeout=200, **options
+    )
+
+
+async def test_the_starter_answers_over_a_websocket_and_the_log_holds_no_text():
+    with running_server([*BONSAI, "serve", "--model", "starter"]) as server:
+        async with client_of(server.url) as client, client.socket() as connection:
+            frames = await connection.generate(
+                messages=[{"role": "user", "content": QUESTION}], temperature=0
+            )
+        assert text_of(frames) == "The capital of France is Paris."
+        server.process.terminate()
+        assert server.process.wait(20) == 0
+        log = server.log.read_text()
+    events = {entry["event"] for entry in map(json.loads, log.splitlines())}
+    assert {"device chosen", "memory planned", "loading", "ready", "request ended"} <= events
+    assert "France" not in log and "Paris" not in log
+
+
+def test_run_prints_only_the_answer(standin):
+    model = standin(script=(b"Hm", b"</think>", b"Yes."))
+    done = bonsai("run", "--model", model, "--temperature", 0, input="Well?")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "Yes.\n", "Hm")
+
+
+def test_bench_reports_json(standin):
+    report = json.loads(bonsai("bench", "--model", standin(), "--repeats", 1, "--json").stdout)
+    figures = "prefill_tokens_per_second", "decode_tokens_per_second", "peak_memory_bytes", "bandwidth_share"
+    assert all(report[figure] > 0 for figure in figures)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--model", __file__], "not a GGUF file"),
+        (["--kernels", "fast"], "no kernel set 'fast'"),
+        (["--device", 99], "no device 99"),
+        (["--slots", "many"], "--slots is 'many'"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, cause, standin):
+    done = bonsai("run", "Hi", *arguments, env=os.environ | {"BONSAI_MODEL": str(standin())})
+    assert done.returncode == 1 and cause in done.stderr and done.stderr.count("\n") == 1
+
+
+def test_a_taken_port_is_reported_before_the_model_is_opened():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        done = bonsai("serve", "--model", "missing.gguf", "--port", taken.getsockname()[1])
+    assert done.returncode == 1 and "choose another --port" in done.stderr

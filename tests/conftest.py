@@ -1,0 +1,45 @@
+import itertools
+from functools import cache
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from bonsai.config import Config
+from bonsai.engine.loading import load
+from bonsai.weights.open import open_model
+from tools.standin import Recipe, write_standin
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def standin(tmp_path_factory):
+    """Writes a recipe's file once, and returns its path."""
+    folder, numbers = tmp_path_factory.mktemp("standins"), itertools.count()
+    write = cache(lambda recipe: write_standin(folder / f"tiny-{next(numbers)}.gguf", recipe))
+    return lambda recipe=None, **fields: write(recipe or Recipe(**fields))
+
+
+@pytest.fixture(scope="session")
+def model_of(standin):
+    return lambda recipe=None, **fields: open_model(str(standin(recipe, **fields)))
+
+
+@pytest.fixture(scope="session")
+def loaded_with(standin):
+    """A tiny stand-in on the device, loaded once for each recipe and settings."""
+    load_once = cache(load)
+
+    def loaded_with(recipe=None, **settings):
+        defaults = {"model": str(standin(**recipe or {})), "context": 2048, "slots": 4, "chunk": 24}
+        return load_once(Config(**defaults | settings))
+
+    return loaded_with
+
+
+@pytest.fixture(scope="session")
+def starter():
+    return open_model("starter")

@@ -1,0 +1,37 @@
+import numpy as np
+
+from bonsai.config import Config
+from bonsai.device.discovery import choose_device
+from bonsai.device.kernel_sets import KERNEL_SETS
+from bonsai.device.layout import PAGE
+from bonsai.device.step import Span
+from bonsai.engine.loading import load_forward
+
+CONTEXT = 256
+RUNNABLE_SETS = [each.name for each in KERNEL_SETS if not each.obstacle(choose_device(None))]
+
+
+def forward_of(model, kernels="auto"):
+    config = Config(kernels=kernels, context=CONTEXT, slots=8, chunk=CONTEXT)
+    return load_forward(config, model)
+
+
+def read_in_chunks(forward, tokens, sizes, slot=0, pages=range(CONTEXT // PAGE)):
+    """The logits at each chunk's last position, by position."""
+    logits, position = {}, 0
+    for size in sizes:
+        if chunk := list(tokens[position : position + size]):
+            row = forward.step([Span(chunk, position, slot, pages, 1)])[0]
+            position += len(chunk)
+            logits[position - 1] = row
+    return logits
+
+
+def all_logits(forward, tokens):
+    tokens, size = list(tokens), 8
+    spans = [
+        Span(chunk, start, 0, range(CONTEXT // PAGE), len(chunk))
+        for start in range(0, len(tokens), size)
+        for chunk in [tokens[start : start + size]]
+    ]
+    return np.concatenate([forward.step([span]) for span in spans])

@@ -1,0 +1,54 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bonsai.device.layout import PAGE, page_bytes, slot_bytes
+from bonsai.device.memory import plan_memory
+from bonsai.errors import BonsaiError
+from bonsai.weights.model import EMBEDDING, OUTPUT, is_matrix, tensor_shapes
+from bonsai.weights.tensor import F32, Q1_0, Tensor
+from tools.standin import SHAPES
+
+
+@pytest.fixture(scope="module")
+def plan(model_of):
+    """Plans for the 1-bit 27B, which needs no file."""
+    shapes, tiny = dict(tensor_shapes(SHAPES["full"])), model_of()
+    shapes[OUTPUT] = shapes[EMBEDDING]
+    tensors = {
+        name: Tensor(name, tiny.path, 0, dims, Q1_0 if is_matrix(name, dims) else F32)
+        for name, dims in shapes.items()
+    }
+    model = replace(tiny, shape=SHAPES["full"], tensors=tensors)
+    settings = {"largest_buffer": 4 << 30, "context": None, "slots": None, "parking": 2, "chunk": 512}
+    return lambda **changes: plan_memory(model, **settings | changes)
+
+
+def test_the_27b_costs_what_its_shapes_say():
+    assert page_bytes(SHAPES["full"]) == PAGE * 65_536
+    assert slot_bytes(SHAPES["full"]) == 150_994_944 + 5_898_240
+
+
+@given(budget=st.integers(7 * 10**9, 200 * 10**9))
+def test_the_defaults_fit_and_reach_32k(budget, plan):
+    planned = plan(budget=budget)
+    assert planned.total_bytes <= budget and planned.pages * PAGE >= planned.context >= 32768
+
+
+def test_slots_give_way_to_context(plan):
+    assert plan(budget=12 * 10**9).slots == 8 and plan(budget=6 * 10**9).slots == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"budget": 3 * 10**9}, "GB more than the 3.00 GB available; try a smaller model"),
+        ({"budget": 6 * 10**9, "context": 100_000}, "one slot fits a context of up to"),
+        ({"budget": 10**11, "context": 300_000}, "more than the model's 262,144"),
+    ],
+)
+def test_what_does_not_fit_says_why(settings, message, plan):
+    with pytest.raises(BonsaiError, match=message):
+        plan(**settings)

@@ -1,0 +1,50 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from bonsai.device.layout import PAGE
+from bonsai.device.step import Span
+from tests.device.support import CONTEXT, RUNNABLE_SETS, forward_of, read_in_chunks
+from tools.record_llamacpp import CASES
+
+PROMPTS = np.random.default_rng(1).integers(0, 397, (3, 150)).tolist()
+
+
+@pytest.fixture(
+    scope="module", params=itertools.product(RUNNABLE_SETS, ["binary", "rotated", "dense-yarn"]), ids=str
+)
+def alone(request, model_of):
+    """A model on the device, and each prompt's logits when read a token at a time."""
+    kernels, case = request.param
+    forward = forward_of(model_of(CASES[case]), kernels)
+    return forward, [read_in_chunks(forward, prompt, [1] * len(prompt)) for prompt in PROMPTS]
+
+
+def test_chunks_of_any_size(alone):
+    forward, expected = alone
+    for sizes in ([150], [2] * 75, [PAGE] * 5, [33] * 5, range(1, 18)):
+        for position, logits in read_in_chunks(forward, PROMPTS[0], sizes).items():
+            assert np.array_equal(logits, expected[0][position]), (sizes, position)
+
+
+def test_beside_other_sequences_on_used_slots_and_scattered_pages(alone):
+    forward, expected = alone
+    random = np.random.default_rng(2)
+    pages = random.permutation(3 * CONTEXT // PAGE).reshape(3, -1).tolist()
+    positions = [0, 0, 0]
+    while unfinished := [index for index in random.permutation(3) if positions[index] < 150]:
+        spans = [
+            Span(
+                PROMPTS[index][start : start + random.choice([1, 1, 5, 40])],
+                start,
+                2 - index,
+                pages[index],
+                1,
+            )
+            for index in unfinished
+            for start in [positions[index]]
+        ]
+        for index, span, logits in zip(unfinished, spans, forward.step(spans), strict=True):
+            positions[index] += len(span.tokens)
+            assert np.array_equal(logits, expected[index][positions[index] - 1])

@@ -1,0 +1,138 @@
+"""The forward pass in float numpy, written from docs/models.md and sharing no maths with the engine."""
+
+import math
+
+import numpy as np
+
+from bonsai.weights.model import EMBEDDING
+
+
+def unpack(tensor):
+    if tensor.packing.is_float:
+        return tensor.floats()
+    blocks = tensor.read(0, tensor.nbytes).reshape(-1, tensor.packing.block_bytes)
+    if tensor.packing.name == "PTQ1_0":
+        scales = blocks[:, 26:]
+        digits = [
+            (blocks[:, start:end].astype(int) * 3**digit % 256) * 3 // 256
+            for start, end, count in ((0, 16, 5), (16, 24, 5), (24, 26, 4))
+            for digit in range(count)
+        ]
+        values = np.concatenate(digits, 1) - 1
+    else:
+        scales = blocks[:, :2]
+        bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").astype(np.int8)
+        values = 2 * bits - 1 if tensor.packing.name == "Q1_0" else bits[:, ::2] + 2 * bits[:, 1::2] - 1
+    return (values.astype(np.float32) * scales.copy().view(np.float16)).reshape(tensor.shape)
+
+
+def sigmoid(x):
+    return 0.5 + 0.5 * np.tanh(x / 2)
+
+
+def silu(x):
+    return x * sigmoid(x)
+
+
+def log_softmax(logits):
+    shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+class Reference:
+    def __init__(self, model):
+        self.model, self.shape = model, model.shape
+
+    def logprobs(self, tokens):
+        """A row for each position: the distribution of the token after it."""
+        x = self.weights(EMBEDDING)[tokens]
+        if self.model.is_rotated(EMBEDDING):
+            x = self.hadamard(x) * self.signs(x)
+        for layer in range(self.shape.layers):
+            name = f"blk.{layer}."
+            mixer = self.deltanet if self.shape.deltanet_at(layer) else self.attention
+            x = x + mixer(name, self.norm(x, name + "attn_norm.weight"))
+            h = self.norm(x, name + "ffn_norm.weight")
+            gate, up = self.project(name + "ffn_gate.weight", h), self.project(name + "ffn_up.weight", h)
+            x = x + self.project(name + "ffn_down.weight", silu(gate) * up)
+        return log_softmax(self.project(self.model.output_name, self.norm(x, "output_norm.weight")))
+
+    def weights(self, name):
+        return unpack(self.model.tensors[name])
+
+    def norm(self, x, name):
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + self.shape.epsilon) * self.weights(name)
+
+    def signs(self, x):
+        return self.model.rotation.signs[x.shape[-1]]
+
+    def hadamard(self, x):
+        size = self.model.rotation.block_size
+        index = np.arange(size)
+        matrix = (-1.0) ** np.bitwise_count(index[:, None] & index) / math.sqrt(size)
+        return (x.reshape(-1, size) @ matrix.astype(np.float32)).reshape(x.shape)
+
+    def project(self, name, x):
+        if self.model.is_rotated(name):
+            x = self.hadamard(x * self.signs(x))
+        return x @ self.weights(name).T
+
+    def key_head_of(self, value_heads):
+        return value_heads % self.shape.deltanet.key_heads
+
+    def deltanet(self, name, h):
+        delta, count = self.shape.deltanet, len(h)
+        inputs = np.pad(self.project(name + "attn_qkv.weight", h), ((delta.taps - 1, 0), (0, 0)))
+        taps = self.weights(name + "ssm_conv1d.weight")
+        mixed = silu(sum(inputs[tap : tap + count] * taps[:, tap] for tap in range(delta.taps)))
+        q, k, v = np.split(
+            mixed.reshape(count, -1, delta.head_size), [delta.key_heads, 2 * delta.key_heads], 1
+        )
+        q, k = (
+            (y / np.sqrt((y * y).sum(-1, keepdims=True) + self.shape.epsilon))[
+                :, self.key_head_of(np.arange(delta.value_heads))
+            ]
+            for y in (q, k)
+        )
+        beta = sigmoid(self.project(name + "ssm_beta.weight", h))
+        alpha = self.project(name + "ssm_alpha.weight", h) + self.weights(name + "ssm_dt.bias")
+        decay = np.exp(self.weights(name + "ssm_a") * np.logaddexp(0, alpha))
+        state = np.zeros((delta.value_heads, delta.head_size, delta.head_size), np.float32)
+        recalled = np.empty_like(v)
+        for t in range(count):
+            state *= decay[t, :, None, None]
+            change = beta[t, :, None] * (v[t] - np.einsum("hvk,hk->hv", state, k[t]))
+            state += change[:, :, None] * k[t, :, None, :]
+            recalled[t] = np.einsum("hvk,hk->hv", state, q[t]) / math.sqrt(delta.head_size)
+        gate = self.project(name + "attn_gate.weight", h).reshape(v.shape)
+        out = self.norm(recalled, name + "ssm_norm.weight") * silu(gate)
+        if self.model.is_rotated(name + "ssm_out.weight") and self.model.rotation.grouped_values:
+            out = out.reshape(count, -1, delta.key_heads, delta.head_size).swapaxes(1, 2)
+        return self.project(name + "ssm_out.weight", out.reshape(count, -1))
+
+    def rope(self, y):
+        attention = self.shape.attention
+        pairs, base, length = attention.rope_dims // 2, attention.rope_base, 1.0
+        speeds = base ** (-np.arange(pairs) / pairs)
+        if yarn := attention.yarn:
+            low, high = (pairs * math.log(yarn.original_context / (2 * math.pi * n), base) for n in (32, 1))
+            slowed = np.interp(np.arange(pairs), [math.floor(low), math.ceil(high)], [0, 1])
+            speeds, length = speeds * (1 - slowed + slowed / yarn.factor), 1 + 0.1 * math.log(yarn.factor)
+        turn = length * np.exp(1j * np.arange(len(y))[:, None, None] * speeds)
+        turned = (y[..., :pairs] + 1j * y[..., pairs : 2 * pairs]) * turn
+        return np.concatenate([turned.real, turned.imag, y[..., 2 * pairs :]], -1, dtype=np.float32)
+
+    def attention(self, name, h):
+        attention, count = self.shape.attention, len(h)
+        size = attention.head_size
+        queries = self.project(name + "attn_q.weight", h).reshape(count, attention.heads, -1)
+        q, gate = queries[..., :size], queries[..., size:]
+        k, v = (self.project(f"{name}attn_{part}.weight", h).reshape(count, -1, size) for part in "kv")
+        if attention.normed:
+            q, k = self.norm(q, name + "attn_q_norm.weight"), self.norm(k, name + "attn_k_norm.weight")
+        k, v = (y.repeat(attention.heads // attention.kv_heads, 1) for y in (self.rope(k), v))
+        scores = self.rope(q).swapaxes(0, 1) @ k.transpose(1, 2, 0) / math.sqrt(size)
+        shares = np.exp(log_softmax(np.where(np.tri(count, dtype=bool), scores, -np.inf)))
+        out = (shares.astype(np.float32) @ v.swapaxes(0, 1)).swapaxes(0, 1)
+        out = out * sigmoid(gate) if attention.gated else out
+        return self.project(name + "attn_output.weight", out.reshape(count, -1))

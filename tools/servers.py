@@ -1,0 +1,56 @@
+"""Starting our server, or llama.cpp's, on a free loopback port."""
+
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+BONSAI = (sys.executable, "-m", "bonsai")
+_READY_WITHIN_S = 600
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    process: subprocess.Popen[bytes]
+    log: Path
+
+
+@contextmanager
+def running_server(
+    command: Sequence[object], environment: Mapping[str, str] | None = None
+) -> Iterator[Server]:
+    """Both servers take --port, and answer 200 at /health once they are ready."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("wb") as output:
+        arguments = [*map(str, command), "--port", str(port)]
+        process = subprocess.Popen(arguments, stdout=output, stderr=output, env=environment)
+        try:
+            server = Server(f"http://127.0.0.1:{port}", process, log)
+            _wait_until_ready(server)
+            yield server
+        finally:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(30)
+            process.kill()
+            process.wait()
+
+
+def _wait_until_ready(server: Server) -> None:
+    deadline = time.monotonic() + _READY_WITHIN_S
+    with httpx.Client(trust_env=False) as client:
+        while server.process.poll() is None and time.monotonic() < deadline:
+            with suppress(httpx.TransportError):
+                if client.get(server.url + "/health").status_code == 200:
+                    return
+            time.sleep(0.1)
+    raise RuntimeError(f"the server did not get ready:\n{server.log.read_text(errors='replace')[-4000:]}")
