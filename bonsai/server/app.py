@@ -46,6 +46,7 @@ def _routes(engine: Engine) -> Starlette:
             Route("/health", partial(_health, engine)),
             Route("/v1/models", partial(openai.models, engine)),
             Route("/v1/completions", partial(openai.completions, engine), methods=["POST"]),
+            Route("/v1/chat/completions", partial(openai.chat_completions, engine), methods=["POST"]),
             WebSocketRoute("/ws", partial(serve_socket, engine)),
         ],
         exception_handlers=dict.fromkeys((RequestError, HTTPException, ClientDisconnect), _refuse),

@@ -1,0 +1,154 @@
+"""The real actors on trio's virtual clock, around a device that only takes time and keeps books."""
+
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from unittest.mock import patch
+
+import numpy as np
+import trio
+import trio.testing
+
+from bonsai.device.layout import PAGE
+from bonsai.device.step import encode_step
+from bonsai.engine import device_queue
+from bonsai.engine.engine import open_engine
+from bonsai.engine.events import Token
+from bonsai.engine.job import now_ms
+from bonsai.engine.request import Request
+
+VOCABULARY = 397
+
+
+def next_token(tokens):
+    """A lower-case letter that depends on every token so far."""
+    return ord("a") + hash(tuple(tokens)) % 26
+
+
+def reply_to(prompt, length):
+    tokens = list(prompt)
+    for _ in range(length):
+        tokens.append(next_token(tokens))
+    return bytes(tokens[len(prompt) :]).decode()
+
+
+class VirtualDevice:
+    """A state is the tokens it has seen, and a page the prefixes it holds, so a mix-up shows."""
+
+    def __init__(self, plan, step_ms, row_ms):
+        self.plan, self.step_ms, self.row_ms = plan, step_ms, row_ms
+        self.states, self.pages = {}, {}
+        self.rows = 0
+        self.fault = None  # awaited at the next step
+
+    def step(self, spans):
+        encode_step(spans, self.plan, VOCABULARY)
+        logits = []
+        for span in spans:
+            seen = self.states[span.slot] if span.position else ()
+            assert len(seen) == span.position
+            for start in range(0, span.position, PAGE):
+                assert self.pages[span.pages[start // PAGE]] == seen[: start + PAGE]
+            self.states[span.slot] = seen = (*seen, *span.tokens)
+            for index in range(span.position // PAGE, -(-len(seen) // PAGE)):
+                self.pages[span.pages[index]] = seen[: (index + 1) * PAGE]
+            logits += [np.arange(VOCABULARY) == next_token(seen)] * span.outputs
+        return np.array(logits, np.float32)
+
+    async def run_step(self, loaded, order):
+        if self.fault:
+            await self.fault()
+        rows = sum(len(span.tokens) for span in order.spans)
+        self.rows += rows
+        sampled = device_queue._run(loaded, order)
+        await trio.sleep((self.step_ms + rows * self.row_ms) / 1000)
+        return sampled
+
+
+class Client:
+    def __init__(self, engine, prompt, fields):
+        self.prompt, self.events, self.done = prompt, [], trio.Event()
+        self.job = engine.submit(Request(**{"prompt": prompt, "temperature": 0, "max_tokens": 1} | fields))
+
+    async def listen(self):
+        async for event in self.job:
+            self.events.append((now_ms(), event))
+        self.done.set()
+
+    def of(self, kind):
+        return [event for _, event in self.events if type(event) is kind]
+
+    @property
+    def token_times(self):
+        return [at_ms for at_ms, event in self.events if isinstance(event, Token)]
+
+    @property
+    def wait_ms(self):
+        return self.token_times[0] - self.job.arrived_ms
+
+    @property
+    def text(self):
+        return "".join(token.text for token in self.of(Token))
+
+
+class World:
+    def __init__(self, engine, device, nursery):
+        self.engine, self.device, self.nursery = engine, device, nursery
+        self.clients, self.timeline = [], []
+
+    def ask(self, prompt, **fields):
+        """A number stands for a prompt of that length which shares nothing with the others."""
+        if isinstance(prompt, int):
+            prompt = np.random.default_rng(len(self.clients)).integers(0, 380, prompt).tolist()
+        self.clients.append(client := Client(self.engine, prompt, fields))
+        self.nursery.start_soon(client.listen)
+        return client
+
+    def entries(self, event):
+        return [entry for entry in self.timeline if entry["event"] == event]
+
+    async def settle(self):
+        with trio.fail_after(100_000):
+            for client in self.clients:
+                await client.done.wait()
+        await trio.sleep(60)
+
+    def assert_nothing_is_held(self):
+        pool, plan = self.engine.scheduler.pool, self.engine.loaded.plan
+        assert (pool.free_slots, pool.free_pages) == (plan.states, plan.pages)
+
+
+async def _inline(function, *arguments, **options):
+    await trio.lowlevel.checkpoint()
+    return function(*arguments)
+
+
+@asynccontextmanager
+async def virtual_world(loaded, slots=4, pages=1000, step_ms=10, row_ms=1, **settings):
+    """By default a decoded token takes 11 ms, and a chunk of 90 takes 100."""
+    assert isinstance(trio.lowlevel.current_clock(), trio.testing.MockClock), "add the autojump_clock fixture"
+    config = loaded.config.model_copy(update={"chunk": 90} | settings)
+    states, context = slots + config.parking, min(8192, pages * PAGE)
+    plan = replace(
+        loaded.plan, slots=slots, states=states, pages=pages, context=context, step_rows=config.chunk + states
+    )
+    device = VirtualDevice(plan, step_ms, row_ms)
+
+    async def watch(entries):
+        async for entry in entries:
+            world.timeline.append(entry)
+
+    with (
+        patch.object(device_queue, "run_step_in_thread", device.run_step),
+        patch("trio.to_thread.run_sync", _inline),
+    ):
+        async with open_engine(replace(loaded, config=config, plan=plan, step=device.step)) as engine:
+            with engine.timeline.watch() as entries:
+                async with trio.open_nursery() as nursery:
+                    world = World(engine, device, nursery)
+                    nursery.start_soon(watch, entries)
+                    yield world
+                    nursery.cancel_scope.cancel()
+
+
+def run_virtually(function):
+    trio.run(function, clock=trio.testing.MockClock(autojump_threshold=0))
