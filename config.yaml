@@ -40,3 +40,14 @@ parking: 2                # states kept beyond the slots, so that a read can yie
 ageing_share: 0.4         # the share of the reading time that an overtaken read keeps
 ageing_burst_ms: 5000     # the longest that it is passed over in one stretch
 default_slo_ms: 600000    # the deadline of a request with no slo_ms
+
+# The prefix cache (docs/cache.md). Sizes are such as 8GB or 512MiB; 0 turns a store off.
+cache_device: auto        # KV that stays on the device when no request uses it; auto is every free page
+cache_host: auto          # KV pushed off the device; auto is a fifth of spare RAM, or 0 if they share it
+checkpoint_host: auto     # state checkpoints in RAM; auto is a fifth of spare RAM, up to 8GiB
+cache_dir:                # a folder for the disk tier, which is off without one
+cache_disk: 16GB          # KV on the disk
+checkpoint_disk: 16GB     # state checkpoints on the disk
+checkpoint_every: 2048    # the least tokens between checkpoints inside long text; 0 is none
+flush_timeout_ms: 30000   # how long a stopping server goes on writing to the disk
+system_prompts: []        # read at the start and pinned: each is a text, or `file:` and perhaps `tools_file:`

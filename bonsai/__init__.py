@@ -1,4 +1,4 @@
 """An OpenCL server for the Bonsai models.
 
-Imports point down this list, never up: cli, server, engine, schedule, device, text, weights.
+Imports point down this list, never up: cli, server, engine, schedule, cache, device, text, weights.
 """

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError
+import orjson
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError, model_validator
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
@@ -19,6 +20,34 @@ def _auto_is_none(value: Any) -> Any:
 
 def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple | None) else str(value).split(",")
+
+
+def _one_or_many(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _file_text(path: Any) -> str:
+    try:
+        return Path(str(path)).expanduser().read_text("utf-8-sig")
+    except OSError as error:
+        raise ValueError(f"{path}: {error.strerror}") from None
+
+
+class SystemPrompt(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    text: str
+    tools: tuple[dict[str, Any], ...] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text_or_files(cls, given: Any) -> Any:
+        fields = dict(given) if isinstance(given, dict) else {"text": given}
+        if "file" in fields:
+            fields["text"] = _file_text(fields.pop("file"))
+        if "tools_file" in fields:
+            fields["tools"] = orjson.loads(_file_text(fields.pop("tools_file")))
+        return fields
 
 
 _AUTO = BeforeValidator(_auto_is_none)
@@ -72,6 +101,16 @@ class Config(BaseModel):
     ageing_share: Annotated[float, Field(gt=0, le=1)] = 0.4
     ageing_burst_ms: _Duration = 5000
     default_slo_ms: _Duration = 600_000
+
+    cache_device: Annotated[ByteSize | None, _AUTO] = None
+    cache_host: Annotated[ByteSize | None, _AUTO] = None
+    checkpoint_host: Annotated[ByteSize | None, _AUTO] = None
+    cache_dir: Path | None = None
+    cache_disk: ByteSize = ByteSize(16 * 10**9)
+    checkpoint_disk: ByteSize = ByteSize(16 * 10**9)
+    checkpoint_every: _Natural = 2048
+    flush_timeout_ms: _Duration = 30_000
+    system_prompts: Annotated[tuple[SystemPrompt, ...], BeforeValidator(_one_or_many)] = ()
 
 
 def load_config(flags: Mapping[str, Any], environment: Mapping[str, str] = os.environ) -> Config:

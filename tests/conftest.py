@@ -7,7 +7,10 @@ from hypothesis import HealthCheck, settings
 from bonsai.config import Config
 from bonsai.engine.loading import load
 from bonsai.weights.open import open_model
+from tests.server.support import serving
 from tools.standin import Recipe, write_standin
+
+SCRIPT = (b"Hm", b"</think>", b"\n\n", b"One ", b"\xf0\x9f", b"\x8c\xb3", b" grows", b" here.")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -43,3 +46,16 @@ def loaded_with(standin):
 @pytest.fixture(scope="session")
 def starter():
     return open_model("starter")
+
+
+@pytest.fixture
+async def scripted(loaded_with):
+    """Thinks "Hm", and says "One 🌳 grows here."."""
+    async with serving(loaded_with({"script": SCRIPT})) as client:
+        yield client
+
+
+@pytest.fixture
+async def babbling(loaded_with):
+    async with serving(loaded_with()) as client:
+        yield client

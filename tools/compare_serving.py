@@ -4,12 +4,15 @@ python -m tools.compare_serving path/to/llama-server slice.gguf
 """
 
 import argparse
+import os
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
 import trio
 
+from bonsai.device.layout import PAGE, page_bytes
+from bonsai.weights.open import open_model
 from tools.compare import cores, json_from
 from tools.load.report import summarize
 from tools.load.scenarios import Load, Run, run_load
@@ -45,7 +48,19 @@ def _streams(play: Play, seed: int, tokens: int) -> Figures:
     return {"one stream, tokens/s": one, "eight streams, tokens/s": eight, "eight over one": eight / one}
 
 
-CASES = {"overtaking": _overtaking, "streams": _streams, "lone": _lone}
+def _agents(play: Play, seed: int, tokens: int) -> Figures:
+    figures = _figures(play(Load("agents", clients=3, concurrency=3, prompt_tokens=512, seed=seed)))
+    return {f"agents: {label}": figures[label] for label in ("reusable tokens reused, %", "seconds")}
+
+
+def _hit(play: Play, seed: int, tokens: int) -> Figures:
+    load = Load("burst", clients=1, prompt_tokens=4096, reply_tokens=1, seed=seed)
+    cold, warm = (1000 * play(load).records[0].first_token_s for _ in range(2))
+    return {"4k cold, ms": cold, "4k hit, ms": warm, "4k cold over hit": cold / warm}
+
+
+CASES = {"overtaking": _overtaking, "streams": _streams, "lone": _lone, "agents": _agents, "hit": _hit}
+_CONTEXT, _CHECKPOINT_MIB = 32768, 2048
 
 
 def _turn(command: list[object], cases: list[str], turn: int, tokens: int) -> Figures:
@@ -72,9 +87,21 @@ def main() -> None:
     parser.add_argument("--prompt-tokens", type=int, default=1536, help="of the long read")
     parser.add_argument("--ours-only", action="store_true")
     given = parser.parse_args()
+    # Both get the same KV and the same room for checkpoints.
+    os.environ["BONSAI_CHECKPOINT_HOST"] = f"{_CHECKPOINT_MIB}MiB"
+    os.environ["BONSAI_CACHE_DEVICE"] = str(_CONTEXT // PAGE * page_bytes(open_model(str(given.model)).shape))
     commands: dict[str, list[object]] = {"bonsai": [*BONSAI, "serve", "--model", given.model]}
     if not given.ours_only:
-        options = "--threads", cores(), "--parallel", 8, "--kv-unified", "--ctx-size", 32768
+        options: tuple[object, ...] = (
+            "--threads",
+            cores(),
+            "--parallel",
+            8,
+            "--kv-unified",
+            "--ctx-size",
+            _CONTEXT,
+        )
+        options += "--cache-ram", _CHECKPOINT_MIB
         commands["llama-server"] = [given.llama_server, "--model", given.model, *options]
 
     results: dict[tuple[str, str], list[float]] = {}

@@ -45,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     serve.add_argument("--host", help="the address to listen on (default: 127.0.0.1)")
     serve.add_argument("--port", help="the port to listen on (default: 8000)")
+    serve.add_argument("--cache-dir", help="keep the prefix cache in this folder, to survive a restart")
 
     run = command("run", "answer one prompt", '--model starter "Why is the sky blue?"', '--raw "Once upon a"')
     run.add_argument("prompt", nargs="?", help="the question (default: standard input)")

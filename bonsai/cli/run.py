@@ -26,8 +26,9 @@ def main(arguments: argparse.Namespace) -> None:
             "enable_thinking": False if arguments.no_thinking else None,
         }
     )
-    # One request needs no room for others.
-    alone = {"slots": config.slots or 1, "parking": 0}
+    # One request needs no room for others, and no cache.
+    alone = {"slots": config.slots or 1, "parking": 0, "cache_dir": None, "system_prompts": ()}
+    alone |= {"cache_host": 0, "checkpoint_host": 0}
     trio.run(_answer, load(config.model_copy(update=alone)), request)
 
 

@@ -3,6 +3,7 @@
 import argparse
 import signal
 import time
+from collections.abc import AsyncIterator
 
 import structlog
 import trio
@@ -29,15 +30,22 @@ def main(arguments: argparse.Namespace) -> None:
 async def _serve_until_signalled(config: Config) -> None:
     app, listener = App(), listen(config)
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-        async with trio.open_nursery() as connections:
-            connections.start_soon(host, app, listener, config)
-            async with trio.open_nursery() as serving:
-                serving.start_soon(_run_engine, config, app, url_of(listener))
-                await anext(signals)
-                serving.cancel_scope.cancel()
-            _log.info("stopping")
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(host, app, listener, config)
+            nursery.start_soon(_stop_at_signal, signals, app, nursery.cancel_scope)
+            await _run_engine(config, app, url_of(listener))
             await trio.sleep(_LAST_WORDS_S)
-            connections.cancel_scope.cancel()
+            nursery.cancel_scope.cancel()
+
+
+async def _stop_at_signal(signals: AsyncIterator[int], app: App, everything: trio.CancelScope) -> None:
+    """A second signal, or one during loading, stops at once."""
+    await anext(signals)
+    _log.info("stopping")
+    if app.engine:
+        app.engine.stop("the server is stopping")
+        await anext(signals)
+    everything.cancel()
 
 
 async def _run_engine(config: Config, app: App, url: str) -> None:
@@ -47,6 +55,7 @@ async def _run_engine(config: Config, app: App, url: str) -> None:
         app.open(engine)
         _log.info("ready", url=url, model=loaded.name, seconds=round(time.monotonic() - start, 1))
         await engine.stopped.wait()
-        # A lost device cannot be trusted again from inside the process; a supervisor restarts us.
-        await trio.sleep(_FAILED_LINGER_S)
-    raise BonsaiError(engine.failure)
+        if engine.device_lost:
+            # It cannot be trusted again from inside the process; a supervisor restarts us.
+            await trio.sleep(_FAILED_LINGER_S)
+            raise BonsaiError(engine.failure)

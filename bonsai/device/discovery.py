@@ -43,10 +43,10 @@ class Device:
     def largest_buffer(self) -> int:
         return self.handle.max_mem_alloc_size
 
-    def usable_memory(self) -> int:
+    def usable_memory(self, host_cache_bytes: int = 0) -> int:
         """What we may plan with, leaving room for the driver and for other programs."""
         own = int(self.handle.global_mem_size * 0.92)
-        host = int(psutil.virtual_memory().available * 0.8)
+        host = int(psutil.virtual_memory().available * 0.8) - host_cache_bytes
         return host if self.is_cpu else min(own, host) if self.shares_host_memory else own
 
 

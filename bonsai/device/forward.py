@@ -10,6 +10,7 @@ from bonsai.device.graph import Counts, Graph
 from bonsai.device.memory import MemoryPlan
 from bonsai.device.runtime import Runtime
 from bonsai.device.step import Span, encode_step
+from bonsai.device.transfer import Transfer
 from bonsai.errors import BonsaiError
 from bonsai.weights.model import Model
 
@@ -31,6 +32,23 @@ class Forward:
                 "a smaller --context or fewer --slots may help"
             ) from None
         self.bytes_read_a_token = self._graph.bytes_read_a_token
+
+    def copy(self, transfer: Transfer) -> None:
+        """Blocks until done."""
+        assert transfer.data is not None
+        queue, start, copies = self.runtime.queue, 0, []
+        for buffer, paged, size in self._graph.stores:
+            if (index := transfer.place.page if paged else transfer.place.slot) is not None:
+                part, start = transfer.data[start : start + size], start + size
+                if transfer.saving:
+                    copies.append(
+                        cl.enqueue_copy(queue, part, buffer, src_offset=index * size, is_blocking=False)
+                    )
+                else:
+                    copies.append(
+                        cl.enqueue_copy(queue, buffer, part, dst_offset=index * size, is_blocking=False)
+                    )
+        cl.wait_for_events(copies)
 
     def step(self, spans: Sequence[Span]) -> NDArray[np.float32]:
         """Blocks until done. Returns a row of logits for each output, in the spans' order."""

@@ -32,6 +32,14 @@ class Launch:
     grid: Grid
 
 
+class LayerStore(NamedTuple):
+    """A layer's memory of its sequences."""
+
+    buffer: cl.Buffer
+    paged: bool  # else it is divided into slots
+    part_bytes: int
+
+
 class _Store(IntEnum):
     PLAIN = 0
     ADD = 1
@@ -63,6 +71,7 @@ class Graph:
         self.trunk: list[Launch] = []
         self.head: list[Launch] = []
         self.bytes_read_a_token = 0
+        self.stores: list[LayerStore] = []
         self._launches = self.trunk
         self._residual = self._scratch["residual"]
         self._build()
@@ -88,6 +97,11 @@ class Graph:
 
     def _add(self, program: cl.Program, name: str, grid: Grid, *arguments: Argument) -> None:
         self._launches.append(Launch(BoundKernel(self._runtime, program, name, *arguments), grid))
+
+    def _remember(self, paged: bool, part_bytes: int) -> cl.Buffer:
+        buffer = self._runtime.allocate(part_bytes * (self._plan.pages if paged else self._plan.states))
+        self.stores.append(LayerStore(buffer, paged, part_bytes))
+        return buffer
 
     def _floats(self, name: str) -> cl.Buffer:
         return self._loader.floats(self._model.tensors[name])
@@ -193,9 +207,7 @@ class Graph:
         program = runtime.program(
             "activations", "deltanet", HEAD=delta.head_size, TAPS=delta.taps, STATE_COLUMNS=columns
         )
-        state, history = (
-            runtime.allocate(self._plan.states * size) for size in layout.layer_state_bytes(self._shape)
-        )
+        state, history = (self._remember(False, size) for size in layout.layer_state_bytes(self._shape))
         _, gate, alpha, beta = self._project_input(prefix, "attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta")
         self._add(
             program, "convolve", lambda counts: (delta.channels // delta.head_size, counts.spans),
@@ -225,7 +237,7 @@ class Graph:
             HEAD=attention.head_size, SHARING=attention.heads // attention.kv_heads,
             SPLITS=SPLITS, ATTENTION_ROWS=rows_an_item,
         )  # fmt: skip
-        pages = runtime.allocate(self._plan.pages * layout.layer_page_bytes(self._shape))
+        pages = self._remember(True, layout.layer_page_bytes(self._shape))
         _, key, value = self._project_input(prefix, "attn_q", "attn_k", "attn_v")
         norms = [
             self._floats(f"{prefix}attn_{part}_norm.weight") if attention.normed else None for part in "qk"

@@ -40,7 +40,7 @@ def stays_float(model: Model, name: str) -> bool:
     return small and tensor.packing.is_float
 
 
-def _weight_bytes(model: Model) -> int:
+def weight_bytes(model: Model) -> int:
     return sum(
         4 * math.prod(tensor.shape)
         if stays_float(model, name)
@@ -58,17 +58,18 @@ def plan_memory(
     slots: int | None,
     parking: int,
     chunk: int,
+    pinned_pages: int = 0,
 ) -> MemoryPlan:
     """Fit `context` and `slots`, or choose those that are None."""
     shape = model.shape
     if context and context > shape.context:
         raise BonsaiError(f"a context of {context:,} is more than the model's {shape.context:,} tokens")
-    weights = _weight_bytes(model)
+    weights = weight_bytes(model)
     page_bytes = layout.page_bytes(shape)
-    most_pages = largest_buffer // layout.layer_page_bytes(shape)
+    most_pages = largest_buffer // layout.layer_page_bytes(shape) - pinned_pages
 
     def plan(context: int, slots: int, pages: int) -> MemoryPlan:
-        states = slots + parking
+        states, pages = slots + parking, pages + pinned_pages
         rows = chunk + states
         scratch = sum(layout.scratch_bytes(shape, rows, states).values())
         state = states * layout.slot_bytes(shape)

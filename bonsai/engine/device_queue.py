@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import structlog
 import trio
 
 from bonsai.device.step import Span
+from bonsai.device.transfer import Transfer
 from bonsai.engine.job import now_ms
 from bonsai.engine.loading import Loaded
 from bonsai.engine.sampling import Draw, Sampled, sample
@@ -15,6 +17,7 @@ _log = structlog.get_logger()
 
 @dataclass(frozen=True)
 class StepOrder:
+    transfers: list[Transfer]  # done first
     spans: list[Span]
     draws: list[Draw]  # one for each output
 
@@ -31,7 +34,16 @@ class DeviceLost:
 
 
 def _run(loaded: Loaded, order: StepOrder) -> list[Sampled | None]:
-    return [sample(row, draw) for row, draw in zip(loaded.step(order.spans), order.draws, strict=True)]
+    for transfer in order.transfers:
+        if transfer.saving:
+            try:
+                transfer.data = np.empty(transfer.size, np.uint8)
+            except MemoryError:
+                _log.warning("not cached: out of host memory", bytes=transfer.size)
+                continue
+        loaded.copy(transfer)
+    logits = loaded.step(order.spans) if order.spans else ()
+    return [sample(row, draw) for row, draw in zip(logits, order.draws, strict=True)]
 
 
 async def run_step_in_thread(loaded: Loaded, order: StepOrder) -> list[Sampled | None]:

@@ -1,4 +1,4 @@
-"""The engine: intake, scheduler and device queue in one nursery, behind one door."""
+"""The engine: intake, scheduler, device queue and disk queue in one nursery, behind one door."""
 
 import itertools
 from collections.abc import AsyncIterator
@@ -7,15 +7,17 @@ from contextlib import asynccontextmanager, suppress
 import structlog
 import trio
 
+from bonsai.cache.tiers import DiskJob
 from bonsai.engine.device_queue import StepOrder, run_device_queue
+from bonsai.engine.disk_queue import run_disk_queue
 from bonsai.engine.events import Failed
 from bonsai.engine.intake import run_intake
 from bonsai.engine.job import Job
 from bonsai.engine.loading import Loaded
 from bonsai.engine.request import Request
-from bonsai.engine.scheduler import JobEnded, Message, Scheduler
+from bonsai.engine.scheduler import JobEnded, Message, Scheduler, Settle
 from bonsai.engine.timeline import Timeline
-from bonsai.errors import RequestError
+from bonsai.errors import BonsaiError, RequestError
 
 _log = structlog.get_logger()
 _INBOX = 16
@@ -26,6 +28,7 @@ class Engine:
         self.loaded = loaded
         self.timeline = Timeline()
         self.failure: str | None = None  # why nothing more can be served
+        self.device_lost = False
         self.stopped = trio.Event()
         self._nursery = nursery
         self._numbers = itertools.count(1)
@@ -34,7 +37,9 @@ class Engine:
         self._intake, jobs = trio.open_memory_channel[Job](self._capacity)
         self._inbox, messages = trio.open_memory_channel[Message](_INBOX)
         orders, ordered = trio.open_memory_channel[StepOrder](1)
-        self.scheduler = Scheduler(loaded, self.timeline, orders)
+        disk_jobs, batches = trio.open_memory_channel[list[DiskJob]](1)
+        self.scheduler = Scheduler(loaded, self.timeline, orders, disk_jobs)
+        nursery.start_soon(run_disk_queue, batches, self._inbox)
         nursery.start_soon(run_intake, loaded, jobs, self._inbox)
         nursery.start_soon(self._schedule, messages)
         nursery.start_soon(run_device_queue, loaded, ordered, self._inbox)
@@ -61,8 +66,27 @@ class Engine:
             job.fail(Failed("internal", self.failure))
         self.stopped.set()
 
+    async def settle_cache(self, *, clear_first: bool = False) -> None:
+        """Waits, for up to flush_timeout_ms, until the disk has caught up."""
+        with trio.move_on_after(self.loaded.config.flush_timeout_ms / 1000) as limit:
+            if not self.device_lost:
+                await self._inbox.send(Settle(done := trio.Event(), clear_first))
+                await done.wait()
+        if limit.cancelled_caught:
+            _log.warning("the disk cache has not caught up", waited_ms=self.loaded.config.flush_timeout_ms)
+
+    async def pin_system_prompts(self) -> None:
+        for number, prompt in enumerate(self.loaded.pinned_prompts, 1):
+            job = self.submit(Request(prompt=prompt, max_tokens=1))
+            job.pins = True
+            async for event in job:
+                if isinstance(event, Failed):
+                    raise BonsaiError(f"system prompt {number} cannot be pinned: {event.message}")
+            _log.info("system prompt pinned", number=number, tokens=len(prompt) - 1)
+
     async def _schedule(self, messages: trio.MemoryReceiveChannel[Message]) -> None:
         cause = await self.scheduler.run(messages)
+        self.device_lost = True
         _log.error("device lost", cause=cause)
         self.stop(cause)
 
@@ -84,7 +108,10 @@ async def open_engine(loaded: Loaded) -> AsyncIterator[Engine]:
     async with trio.open_nursery() as nursery:
         engine = Engine(loaded, nursery)
         try:
+            await engine.pin_system_prompts()
             yield engine
         finally:
             engine.stop("the server is stopping")
+            if loaded.cache.folder:
+                await engine.settle_cache()
             nursery.cancel_scope.cancel()

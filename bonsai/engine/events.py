@@ -52,10 +52,16 @@ class Token:
 
 
 @dataclass(frozen=True)
+class PromptDetails:
+    cached_tokens: int
+
+
+@dataclass(frozen=True)
 class Usage:
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
+    prompt_tokens_details: PromptDetails
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,8 @@ class Timings:
     first_token_ms: float
     decode_ms: float
     tokens_per_second: float
+    kv_matched_tokens: int
+    state_restored_tokens: int
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,9 @@
 import secrets
 from dataclasses import asdict, replace
 
-from bonsai.engine.events import ChosenLogprob, Failed, Logprob, Token
+from bonsai.cache.chain import Chain
+from bonsai.cache.placement import Mark
+from bonsai.engine.events import ChosenLogprob, Failed, Logprob, Progress, Token
 from bonsai.engine.job import Job, now_ms
 from bonsai.engine.loading import Loaded
 from bonsai.engine.sampling import Draw, Sampled
@@ -12,12 +14,19 @@ from bonsai.text.reply import ReplyText
 
 
 class Generation:
-    def __init__(self, job: Job, prompt: list[int], loaded: Loaded) -> None:
-        request, model = job.request, loaded.model
+    def __init__(self, job: Job, chain: Chain, marks: dict[int, Mark], loaded: Loaded) -> None:
+        request, model, prompt = job.request, loaded.model, chain.tokens
         self.job = job
         job.prompt_tokens = len(prompt)
         slo_ms = loaded.config.default_slo_ms if request.slo_ms is None else request.slo_ms
-        self.sequence = Sequence(job.number, prompt, job.arrived_ms + slo_ms, request.offline)
+        self.sequence = Sequence(
+            chain=chain,
+            marks=marks,
+            pins_for_good=job.pins,
+            number=job.number,
+            deadline_ms=job.arrived_ms + slo_ms,
+            offline=request.offline,
+        )
         self.queue_position = 0
         self._tokenizer = loaded.tokenizer
         self._text = ReplyText(loaded.tokenizer, request.stop, prompt if request.messages else None)
@@ -28,6 +37,17 @@ class Generation:
             defaults, **request.model_dump(include=set(asdict(defaults)), exclude_none=True)
         )
         self._seed = secrets.randbits(64) if request.seed is None else request.seed
+
+    def begin(self) -> None:
+        """Called at each of its steps; the first is the one that counts."""
+        job, sequence = self.job, self.sequence
+        if job.started_ms is None:
+            job.started_ms, job.cached_tokens, job.matched_tokens = (
+                now_ms(),
+                sequence.cached,
+                sequence.matched,
+            )
+            job.tell(Progress(sequence.cached, sequence.computed, len(sequence.tokens)))
 
     def next_draw(self) -> Draw:
         return Draw(self._settings, self._seed, 0, len(self.sequence.tokens), self.job.request.alternatives)

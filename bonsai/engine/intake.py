@@ -2,12 +2,16 @@
 
 import trio
 
+from bonsai.cache.chain import Chain
+from bonsai.cache.placement import Mark, place_marks
 from bonsai.engine.events import Failed
 from bonsai.engine.generation import Generation
 from bonsai.engine.job import Job
 from bonsai.engine.loading import Loaded
 from bonsai.engine.request import Request
 from bonsai.errors import RequestError
+
+_TEMPLATE_FIELDS = {"messages", "tools", "enable_thinking", "preserve_thinking"}
 
 
 async def run_intake(
@@ -17,22 +21,26 @@ async def run_intake(
         if job.ended:
             continue
         try:
-            prompt = await trio.to_thread.run_sync(
-                _prompt_tokens, job.request, loaded, abandon_on_cancel=True
-            )
+            chain, marks = await trio.to_thread.run_sync(_prepare, job, loaded, abandon_on_cancel=True)
         except RequestError as error:
             job.fail(Failed(error.code, str(error)))
         else:
-            await prepared.send(Generation(job, prompt, loaded))
+            await prepared.send(Generation(job, chain, marks, loaded))
+
+
+def _prepare(job: Job, loaded: Loaded) -> tuple[Chain, dict[int, Mark]]:
+    tokens, cache = _prompt_tokens(job.request, loaded), loaded.cache
+    # A dense model can go on from any block, and needs no checkpoints along the way.
+    marks = place_marks(tokens, loaded.tokenizer, loaded.config.checkpoint_every if cache.state_bytes else 0)
+    if job.pins:
+        marks = {len(tokens) - 1: Mark.SYSTEM}
+    return Chain(cache.fingerprint, job.request.cache_salt, tokens), marks
 
 
 def _prompt_tokens(request: Request, loaded: Loaded) -> list[int]:
     tokenizer, context = loaded.tokenizer, loaded.plan.context
     if request.messages:
-        messages = [message.model_dump(exclude_none=True) for message in request.messages]
-        tokens = loaded.template.encode(
-            messages, **request.model_dump(include={"enable_thinking"}, exclude_none=True)
-        )
+        tokens = loaded.template.encode(**request.model_dump(include=_TEMPLATE_FIELDS, exclude_none=True))
     elif isinstance(request.prompt, str):
         tokens = tokenizer.encode(request.prompt, control=True)
     else:

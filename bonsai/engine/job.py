@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 import structlog
 import trio
 
-from bonsai.engine.events import Done, Event, Failed, FinishReason, Timings, Token, Usage
+from bonsai.engine.events import Done, Event, Failed, FinishReason, PromptDetails, Timings, Token, Usage
 from bonsai.engine.request import Request
 
 _log = structlog.get_logger()
@@ -25,8 +25,11 @@ class Job:
     ) -> None:
         self.number = number
         self.request = request
+        self.pins = False  # its prompt, less the last token, is to stay in the cache for good
         self.outcome: str | None = None  # the finish reason or the error code
         self.prompt_tokens = 0
+        self.cached_tokens = 0
+        self.matched_tokens = 0
         self.completion_tokens = 0
         self.arrived_ms = now_ms()
         self.expires_ms = self.arrived_ms + (request.timeout_ms or math.inf)
@@ -69,7 +72,8 @@ class Job:
             self.fail(Failed("slow_client", f"the client left {self._outbox_limit} events unread"))
 
     def finish(self, reason: FinishReason) -> None:
-        usage = Usage(self.prompt_tokens, self.completion_tokens, self.prompt_tokens + self.completion_tokens)
+        total = self.prompt_tokens + self.completion_tokens
+        usage = Usage(self.prompt_tokens, self.completion_tokens, total, PromptDetails(self.cached_tokens))
         self._end(Done(reason, usage, self._timings()), reason)
 
     def fail(self, failure: Failed) -> None:
@@ -100,5 +104,12 @@ class Job:
             if self.completion_tokens > 1 and now > first
             else 0.0
         )
-        values = started - self.arrived_ms, first - started, first - self.arrived_ms, now - first, rate
-        return Timings(*(round(value, 2) for value in values))
+        return Timings(
+            queue_ms=round(started - self.arrived_ms, 2),
+            read_ms=round(first - started, 2),
+            first_token_ms=round(first - self.arrived_ms, 2),
+            decode_ms=round(now - first, 2),
+            tokens_per_second=round(rate, 2),
+            kv_matched_tokens=self.matched_tokens,
+            state_restored_tokens=self.cached_tokens,
+        )

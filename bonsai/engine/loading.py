@@ -9,14 +9,18 @@ import numpy as np
 import structlog
 from numpy.typing import NDArray
 
+from bonsai.cache.disk import Folder
+from bonsai.cache.tiers import CacheSetup
 from bonsai.config import Config
-from bonsai.device.discovery import choose_device
+from bonsai.device.discovery import Device, choose_device
 from bonsai.device.forward import Forward
 from bonsai.device.kernel_sets import choose_kernel_set
 from bonsai.device.layout import PAGE, divide_up
 from bonsai.device.memory import MemoryPlan, gigabytes, plan_memory
 from bonsai.device.runtime import Runtime
 from bonsai.device.step import Span
+from bonsai.device.transfer import Transfer
+from bonsai.engine.cache_setup import host_budgets, pinned_prompts, set_up_cache
 from bonsai.errors import BonsaiError
 from bonsai.logs import progress_bar
 from bonsai.schedule.speed import Speed, measure_speed
@@ -39,25 +43,33 @@ class Loaded:
     kernels: str
     plan: MemoryPlan
     speed: Speed | None  # measured only if chunks are automatic
+    cache: CacheSetup
+    pinned_prompts: list[list[int]]
+    copy: Callable[[Transfer], None]
     step: Callable[[Sequence[Span]], NDArray[np.float32]]
 
 
-def load_forward(config: Config, model: Model) -> Forward:
+def _device_for(config: Config) -> Device:
     if config.device and len(config.device) > 1:
         raise BonsaiError("a model cannot be split over several devices; give one index as --device")
-    device = choose_device(config.device[0] if config.device else None)
+    return choose_device(config.device[0] if config.device else None)
+
+
+def load_forward(config: Config, model: Model, host_cache_bytes: int = 0, pinned_pages: int = 0) -> Forward:
+    device = _device_for(config)
     kernels, passed_over = choose_kernel_set(device, config.kernels)
     _log.info("device chosen", device=device.name, driver=device.driver, kernels=kernels.name)
     for name, reason in passed_over.items():
         _log.info("faster kernel set is off", kernels=name, reason=reason)
     plan = plan_memory(
         model,
-        budget=device.usable_memory() if config.memory is None else config.memory,
+        budget=device.usable_memory(host_cache_bytes) if config.memory is None else config.memory,
         largest_buffer=device.largest_buffer,
         context=config.context,
         slots=config.slots,
         parking=config.parking,
         chunk=config.chunk or config.max_chunk,
+        pinned_pages=pinned_pages,
     )
     _log.info(
         "memory planned",
@@ -75,16 +87,21 @@ def load_forward(config: Config, model: Model) -> Forward:
 
 
 def load(config: Config) -> Loaded:
+    folder = Folder(config.cache_dir) if config.cache_dir else None
     model = open_model(config.model)
     tokenizer = Tokenizer(model)
     template = ChatTemplate(model, tokenizer)
-    forward = load_forward(config, model)
+    pinned = pinned_prompts(config, template, tokenizer)
+    host = host_budgets(config, model, _device_for(config), len(pinned))
+    forward = load_forward(config, model, sum(host), sum(len(prompt) // PAGE for prompt in pinned))
+    cache = set_up_cache(config, model, forward, host, folder)
     runtime, speed = forward.runtime, _measure(config, forward)
     if not config.concurrent_read:
         _log.info("concurrent read is off", reason="concurrent_read is false in the settings")
     return Loaded(
         config, _public_name(config.model, model), model, tokenizer, template,
-        runtime.device.name, runtime.kernels.name, forward.plan, speed, forward.step,
+        runtime.device.name, runtime.kernels.name, forward.plan, speed,
+        cache, pinned, forward.copy, forward.step,
     )  # fmt: skip
 
 

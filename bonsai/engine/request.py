@@ -2,8 +2,10 @@
 
 from typing import Annotated, Any, Self
 
+import orjson
 from pydantic import (
     AliasChoices,
+    AliasPath,
     BaseModel,
     ConfigDict,
     Field,
@@ -28,7 +30,7 @@ _UNSUPPORTED_UNLESS: dict[str, tuple[Any, ...]] = {
     "logit_bias": ({},),
     "stop_token_ids": ([],),
     "response_format": ({"type": "text"},),
-    "tools": ([],),
+    "tool_choice": ("auto",),
 }
 
 
@@ -43,10 +45,25 @@ class _Strict(BaseModel):
         return fields
 
 
+class Function(_Strict):
+    name: str
+    arguments: dict[str, Any] = {}
+
+    @field_validator("arguments", mode="before")
+    @classmethod
+    def _from_json(cls, arguments: Any) -> Any:
+        return orjson.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+
+
+class ToolCall(_Strict):
+    function: Function
+
+
 class Message(_Strict):
     role: Annotated[str, Field(pattern="^(system|user|assistant|tool)$")]
     content: str = ""
     reasoning_content: str | None = None
+    tool_calls: list[ToolCall] | None = None
 
     @field_validator("content", mode="before")
     @classmethod
@@ -58,13 +75,21 @@ class Message(_Strict):
         return "".join(part["text"] for part in content)
 
 
+def _template_switch(name: str) -> Any:
+    """Clients written for other servers send it inside chat_template_kwargs."""
+    return Field(validation_alias=AliasChoices(name, AliasPath("chat_template_kwargs", name)))
+
+
 class Request(_Strict):
     """A sampling parameter that is None takes the model's own default."""
 
     model: str | None = None
     messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)] | None = None
     prompt: str | Annotated[list[int], Field(fail_fast=True)] | None = None
-    enable_thinking: bool | None = None
+    tools: list[dict[str, Any]] | None = None
+    enable_thinking: Annotated[bool | None, _template_switch("enable_thinking")] = None
+    preserve_thinking: Annotated[bool | None, _template_switch("preserve_thinking")] = None
+    cache_salt: str = ""
 
     max_tokens: Annotated[
         int | None, Field(ge=1, validation_alias=AliasChoices("max_tokens", "max_completion_tokens"))

@@ -4,11 +4,15 @@ import bisect
 from dataclasses import dataclass
 from typing import Literal
 
+from bonsai.cache.placement import Mark
+from bonsai.cache.pool import Pool
 from bonsai.config import Config
 from bonsai.schedule import rules
-from bonsai.schedule.pool import Pool
 from bonsai.schedule.sequence import Sequence
 from bonsai.schedule.speed import Speed
+
+# A sequence keeps its state for a shorter read or an online request, but loses it for memory.
+YieldReason = Literal["shorter", "online", "memory"]
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ class Piece:
     chunks_left: float
     decoded_before: int  # rows, in the budget since the previous piece
     decoded_beside: int = 0  # rows, in its own steps
+    chunk_left: int = 0  # tokens: a checkpoint may cut a chunk into several steps
     tokens: int = 0
     elapsed_ms: float = 0.0
     budget_ms: float = 0.0  # what it earns the decoding slots
@@ -37,12 +42,11 @@ class Piece:
 @dataclass(frozen=True)
 class Yield:
     sequence: Sequence
-    # It keeps its state for a shorter read or an online request, but loses it for memory.
-    reason: Literal["shorter", "online", "memory"]
+    reason: YieldReason
 
 
 class Planner:
-    """Call `next_step` and `finish_step` in turns; sequences may come and go at any time."""
+    """Call `next_step` and `finish_step` in turns. A sequence must not be removed during its step."""
 
     def __init__(self, config: Config, slots: int, pool: Pool, speed: Speed | None) -> None:
         self._config, self._slots, self._speed = config, slots, speed
@@ -59,6 +63,7 @@ class Planner:
         self._last_read_end: tuple[float, float] | None = None  # when, and its last budget
 
     def add(self, sequence: Sequence) -> None:
+        self.pool.expect(sequence)
         bisect.insort(self.waiting, sequence, key=lambda each: each.urgency)
 
     def remove(self, sequence: Sequence) -> None:
@@ -72,46 +77,55 @@ class Planner:
         return notices
 
     def next_step(self, now_ms: float) -> Step | None:
+        self.pool.advance_loads()
+        for sequence in [each for each in self._reading if each.load_failed]:
+            self._requeue(sequence)
         self._choose_class()
         self._grow_decoders()
         if self._piece and self._piece.reader not in self._served(self._reading):
             self._end_piece(self._piece, now_ms)
-        if not self._piece and (reader := self._next_reader()):
+        while not self._piece and (reader := self._next_reader()):
             self._lead_in(now_ms)
-            if self._owed_ms <= 0 or not self._served(self._decoding):
+            if self._owed_ms > 0 and self._served(self._decoding):
+                break
+            if reader.slot is None:
+                self._start(reader)
+            if reader.slot is not None and not reader.loads:
                 self._start_piece(reader)
-        elif not self._piece:
-            self._owed_ms, self._decoded = 0.0, 0
+        else:
+            if not self._piece:
+                self._owed_ms, self._decoded = 0.0, 0
         decoders = self._served(self._decoding)
-        if not self._piece:
+        if not (piece := self._piece):
             return Step(decoders) if decoders else None
-        reader = self._piece.reader
+        reader = piece.reader
+        piece.chunk_left = piece.chunk_left or self._chunk(reader)
         riders = decoders if self._config.concurrent_read else []
-        return Step(riders, reader, min(self._chunk(reader), reader.remaining))
+        return Step(riders, reader, min(piece.chunk_left, reader.next_stop - reader.computed))
 
     def finish_step(self, step: Step, elapsed_ms: float, now_ms: float) -> None:
         """Afterwards, each of its sequences with nothing `remaining` needs its next token."""
         for sequence, count in step.parts:
-            if sequence.slot is not None:
-                sequence.computed += count
+            self.pool.advance(sequence, count)
         if not (piece := self._piece):
             self._owed_ms -= elapsed_ms
             self._decoded += len(step.decoders)
             return
         reader = piece.reader
-        piece.chunks_left -= 1
+        piece.chunk_left -= step.tokens
+        piece.chunks_left -= not piece.chunk_left
         piece.tokens += step.tokens
         piece.elapsed_ms += elapsed_ms
         piece.decoded_beside += len(step.decoders)
-        if reader in self._reading:
-            depth = reader.computed - step.tokens // 2
-            if self._speed:
-                self._speed.observe(step.tokens + len(step.decoders), depth, elapsed_ms)
-            self._age(reader, elapsed_ms)
-            if not reader.remaining:
-                self._reading.remove(reader)
-                self._decoding.append(reader)
-        if not piece.chunks_left or reader not in self._reading:
+        if self._speed:
+            self._speed.observe(
+                step.tokens + len(step.decoders), reader.computed - step.tokens // 2, elapsed_ms
+            )
+        self._age(reader, elapsed_ms)
+        if not reader.remaining:
+            self._reading.remove(reader)
+            self._decoding.append(reader)
+        if not piece.chunks_left or not reader.remaining:
             self._end_piece(piece, now_ms)
 
     def _served(self, group: list[Sequence]) -> list[Sequence]:
@@ -122,7 +136,8 @@ class Planner:
         started = self._reading + self._decoding
         offline = all(sequence.offline for sequence in started + self.waiting[:1])
         if self._serving_offline and not offline:
-            self._notices += (Yield(sequence, "online") for sequence in self._served(started))
+            for sequence in self._served(started):
+                self._yield(sequence, "online")
         self._serving_offline = offline
 
     def _grow_decoders(self) -> None:
@@ -130,25 +145,42 @@ class Planner:
             while sequence.slot is not None and self.pool.missing_pages(sequence) > self.pool.free_pages:
                 self._evict_youngest()
             if sequence.slot is not None:
-                self.pool.provide(sequence)
+                self.pool.grow(sequence)
+
+    def _yield(self, sequence: Sequence, reason: YieldReason) -> None:
+        self.pool.save(sequence, Mark.PASSING)
+        self._notices.append(Yield(sequence, reason))
+
+    def _requeue(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self.add(sequence)
 
     def _evict_youngest(self) -> None:
         sequence = max(self._reading + self._decoding, key=lambda each: each.youth)
-        self.remove(sequence)
-        self.add(sequence)
+        self._requeue(sequence)
         self._notices.append(Yield(sequence, "memory"))
 
     def _next_reader(self) -> Sequence | None:
-        reads, waiting = self._served(self._reading), self._served(self.waiting)
-        if not reads:
-            has_slot = len(self._served(self._decoding)) < self._slots
+        started, waiting = self._served(self._reading), self._served(self.waiting)
+        if not (reads := [each for each in started if not each.loads]):
+            has_slot = len(started + self._served(self._decoding)) < self._slots
             return waiting[0] if waiting and has_slot and self._fits(waiting[0]) else None
         for read in reads:
             if read.patience_ms <= 0:
                 return read
-        ratio = self._config.give_way_ratio
-        shorter = (each for each in waiting if rules.gives_way(reads[-1].remaining, each.remaining, ratio))
-        return next(filter(self._fits, shorter), reads[-1])
+        return next((each for each in waiting if self._overtakes(each, reads[-1])), reads[-1])
+
+    def _overtakes(self, sequence: Sequence, reader: Sequence) -> bool:
+        def is_shorter() -> bool:
+            return rules.gives_way(reader.remaining, sequence.remaining, self._config.give_way_ratio)
+
+        # Fitting it looks it up afresh, and its prefix may have been evicted while it waited.
+        return (
+            is_shorter()
+            and not self.pool.will_serve(reader, sequence)
+            and self._fits(sequence)
+            and is_shorter()
+        )
 
     def _fits(self, sequence: Sequence) -> bool:
         """Whether it could start, if need be on memory that offline requests hold."""
@@ -163,17 +195,20 @@ class Planner:
                 self._owed_ms += budget_ms
         self._last_read_end = None
 
+    def _start(self, sequence: Sequence) -> None:
+        """Or frees an offline request's memory instead; pages that it shares may not come free."""
+        if not self.pool.free_slots or self.pool.missing_pages(sequence) > self.pool.free_pages:
+            self._evict_youngest()
+            return
+        self.waiting.remove(sequence)
+        self.pool.start(sequence)
+        sequence.patience_ms = 0.0
+        self._reading.append(sequence)
+
     def _start_piece(self, reader: Sequence) -> None:
-        if reader.slot is None:
-            self.waiting.remove(reader)
-            while not self.pool.free_slots or self.pool.missing_pages(reader) > self.pool.free_pages:
-                self._evict_youngest()
-            self.pool.provide(reader)
-            reader.patience_ms = 0.0
-            self._reading.append(reader)
         previous, reads = self._last_reader, self._served(self._reading)
-        if previous in reads[: reads.index(reader)]:
-            self._notices.append(Yield(previous, "shorter"))
+        if previous and previous in reads[: reads.index(reader)]:
+            self._yield(previous, "shorter")
         if not self._served(self._decoding):
             self._owed_ms = 0.0
         config = self._config

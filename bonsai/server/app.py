@@ -32,6 +32,12 @@ async def _health(engine: Engine, http: Request) -> Response:
     )
 
 
+async def _cache(engine: Engine, http: Request) -> Response:
+    if http.method == "DELETE":
+        await engine.settle_cache(clear_first=True)
+    return Json(engine.scheduler.pool.report())
+
+
 async def _refuse(http: Request, error: Exception) -> Response:
     if isinstance(error, RequestError):
         return openai.error_response(STATUS[error.code], error.code, str(error))
@@ -44,6 +50,7 @@ def _routes(engine: Engine) -> Starlette:
     return Starlette(
         routes=[
             Route("/health", partial(_health, engine)),
+            Route("/cache", partial(_cache, engine), methods=["GET", "DELETE"]),
             Route("/v1/models", partial(openai.models, engine)),
             Route("/v1/completions", partial(openai.completions, engine), methods=["POST"]),
             Route("/v1/chat/completions", partial(openai.chat_completions, engine), methods=["POST"]),
@@ -58,10 +65,11 @@ class App:
     """Answers 503 to everything until it is given an engine."""
 
     def __init__(self) -> None:
+        self.engine: Engine | None = None
         self._routes: Starlette | None = None
 
     def open(self, engine: Engine) -> None:
-        self._routes = _routes(engine)
+        self.engine, self._routes = engine, _routes(engine)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._routes or openai.error_response(503, "loading", "the model is still loading")

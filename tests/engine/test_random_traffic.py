@@ -2,8 +2,9 @@ import trio
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bonsai.cache.disk import Folder
 from bonsai.engine.events import Done, Failed
-from tests.engine.virtual import reply_to, run_virtually, virtual_world
+from tests.engine.virtual import PAGE_BYTES, reply_to, run_virtually, virtual_world
 
 SETTINGS = st.fixed_dictionaries(
     {
@@ -21,30 +22,62 @@ FIELDS = st.fixed_dictionaries(
     {"max_tokens": st.integers(1, 70)},
     optional={"offline": st.booleans(), "slo_ms": st.integers(0, 900), "timeout_ms": st.integers(1, 5000)},
 )
-# A pause, a prompt's length, the other fields and when to cancel.
+CACHES = st.fixed_dictionaries(
+    {
+        "device_budget": st.sampled_from([0, 3 * PAGE_BYTES, 10**6]),
+        "host_budgets": st.tuples(*[st.sampled_from([0, 3 * PAGE_BYTES, 10**6])] * 2),
+        "disk_budgets": st.just((0, 0)) | st.tuples(*[st.sampled_from([0, 3000, 10**6])] * 2),
+    }
+)
+# One of two texts, cut to a length, and perhaps a few tokens of its own.
+PROMPTS = st.builds(
+    lambda text, length, own: [text * position % 251 for position in range(length)] + own,
+    st.integers(1, 2),
+    st.integers(1, 300) | st.sampled_from([32, 33, 200]),
+    st.lists(st.integers(0, 1), max_size=3),
+)
+# A pause, a prompt, the other fields and when to cancel.
 ARRIVALS = st.lists(
-    st.tuples(st.integers(0, 200), st.integers(1, 300), FIELDS, st.none() | st.integers(0, 900)),
+    st.tuples(st.integers(0, 200), PROMPTS, FIELDS, st.none() | st.integers(0, 900)),
     min_size=3,
     max_size=12,
 )
 
 
-@settings(max_examples=120)
-@given(config=SETTINGS, arrivals=ARRIVALS, fault_ms=st.sampled_from([None, None, None, 100, 1000]))
-def test_each_request_ends_once_with_its_own_text_and_nothing_leaks(config, arrivals, fault_ms, loaded_with):
+@settings(max_examples=200)
+@given(
+    config=SETTINGS,
+    cache=CACHES,
+    arrivals=ARRIVALS,
+    fault_ms=st.sampled_from([None, None, None, 100, 1000]),
+    upsets=st.lists(st.tuples(st.integers(0, 2000), st.sampled_from(["clear", "damage"])), max_size=3),
+)
+def test_each_request_ends_once_with_its_own_text_and_nothing_leaks(
+    config, cache, arrivals, fault_ms, upsets, loaded_with, tmp_path_factory
+):
     async def later(delay_ms, action):
         await trio.sleep(delay_ms / 1000)
         action()
 
+    async def upset(world, delay_ms, kind):
+        await trio.sleep(delay_ms / 1000)
+        if kind == "clear":
+            await world.engine.settle_cache(clear_first=True)
+        for path in sorted(folder.glob("*/*.entry"))[::2]:
+            path.write_bytes(path.read_bytes()[:-30] + b"!" * 30)
+
     async def main():
-        async with virtual_world(loaded, **config) as world:
+        setup = cache | {"folder": Folder(folder)}
+        async with virtual_world(loaded, cache=setup, **config) as world:
+            for delay_ms, kind in upsets:
+                world.nursery.start_soon(upset, world, delay_ms, kind)
             if fault_ms:
                 world.nursery.start_soon(
                     later, fault_ms, lambda: setattr(world.device, "fault", trio.sleep_forever)
                 )
-            for pause_ms, length, fields, cancel_ms in arrivals:
+            for pause_ms, prompt, fields, cancel_ms in arrivals:
                 await trio.sleep(pause_ms / 1000)
-                client = world.ask(length, **fields)
+                client = world.ask(prompt, **fields)
                 if cancel_ms is not None:
                     world.nursery.start_soon(later, cancel_ms, client.job.cancel)
             await world.settle()
@@ -58,5 +91,5 @@ def test_each_request_ends_once_with_its_own_text_and_nothing_leaks(config, arri
             if not fault_ms:
                 world.assert_nothing_is_held()
 
-    loaded = loaded_with()
+    loaded, folder = loaded_with(), tmp_path_factory.mktemp("cache")
     run_virtually(main)

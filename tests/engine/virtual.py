@@ -8,35 +8,42 @@ import numpy as np
 import trio
 import trio.testing
 
+from bonsai.cache.tiers import CacheSetup
 from bonsai.device.layout import PAGE
 from bonsai.device.step import encode_step
-from bonsai.engine import device_queue
+from bonsai.engine import device_queue, disk_queue
 from bonsai.engine.engine import open_engine
 from bonsai.engine.events import Token
 from bonsai.engine.job import now_ms
 from bonsai.engine.request import Request
 
 VOCABULARY = 397
+PAGE_BYTES, STATE_BYTES = 8 * PAGE, 16
 
 
-def next_token(tokens):
-    """A lower-case letter that depends on every token so far."""
-    return ord("a") + hash(tuple(tokens)) % 26
+def digests(tokens, digest=0):
+    """For each token, a number that depends on it and on all before it."""
+    return [digest := (digest * 1_000_003 + token + 1) % 2_147_483_647 for token in tokens]
+
+
+def letter_after(digest):
+    return ord("a") + digest % 26
 
 
 def reply_to(prompt, length):
-    tokens = list(prompt)
+    reply, digest = [], digests(prompt)[-1]
     for _ in range(length):
-        tokens.append(next_token(tokens))
-    return bytes(tokens[len(prompt) :]).decode()
+        reply.append(letter_after(digest))
+        [digest] = digests(reply[-1:], digest)
+    return bytes(reply).decode()
 
 
 class VirtualDevice:
-    """A state is the tokens it has seen, and a page the prefixes it holds, so a mix-up shows."""
+    """Pages hold each position's digest, and a state the last of them and their sum, so a mix-up shows."""
 
     def __init__(self, plan, step_ms, row_ms):
         self.plan, self.step_ms, self.row_ms = plan, step_ms, row_ms
-        self.states, self.pages = {}, {}
+        self.states, self.pages = np.zeros((plan.states, 2), np.int64), np.zeros((plan.pages, PAGE), np.int64)
         self.rows = 0
         self.fault = None  # awaited at the next step
 
@@ -44,15 +51,21 @@ class VirtualDevice:
         encode_step(spans, self.plan, VOCABULARY)
         logits = []
         for span in spans:
-            seen = self.states[span.slot] if span.position else ()
-            assert len(seen) == span.position
-            for start in range(0, span.position, PAGE):
-                assert self.pages[span.pages[start // PAGE]] == seen[: start + PAGE]
-            self.states[span.slot] = seen = (*seen, *span.tokens)
-            for index in range(span.position // PAGE, -(-len(seen) // PAGE)):
-                self.pages[span.pages[index]] = seen[: (index + 1) * PAGE]
-            logits += [np.arange(VOCABULARY) == next_token(seen)] * span.outputs
+            digest, total = self.states[span.slot].tolist() if span.position else (0, 0)
+            assert self.pages[span.pages].ravel()[: span.position].sum() == total
+            new = digests(span.tokens, digest)
+            for position, digest in enumerate(new, span.position):
+                self.pages[span.pages[position // PAGE], position % PAGE] = digest
+            self.states[span.slot] = digest, total + sum(new)
+            logits += [np.arange(VOCABULARY) == letter_after(digest)] * span.outputs
         return np.array(logits, np.float32)
+
+    def copy(self, transfer):
+        rest = transfer.data.view(np.int64)
+        for table, index in zip((self.pages, self.states), transfer.place, strict=True):
+            if index is not None:
+                part, rest = np.split(rest, [table.shape[1]])
+                np.copyto(*(part, table[index]) if transfer.saving else (table[index], part))
 
     async def run_step(self, loaded, order):
         if self.fault:
@@ -60,7 +73,7 @@ class VirtualDevice:
         rows = sum(len(span.tokens) for span in order.spans)
         self.rows += rows
         sampled = device_queue._run(loaded, order)
-        await trio.sleep((self.step_ms + rows * self.row_ms) / 1000)
+        await trio.sleep((self.step_ms + rows * self.row_ms) / 1000 if rows else 0)
         return sampled
 
 
@@ -115,15 +128,20 @@ class World:
     def assert_nothing_is_held(self):
         pool, plan = self.engine.scheduler.pool, self.engine.loaded.plan
         assert (pool.free_slots, pool.free_pages) == (plan.states, plan.pages)
+        assert pool.tiers.idle and not pool.tiers._transit_bytes
+        for store in (*pool.tiers.blocks, *pool.tiers.checkpoints):
+            assert (
+                store.idle_bytes == store.counts.bytes <= store.counts.peak_bytes <= store.counts.budget_bytes
+            )
 
 
 async def _inline(function, *arguments, **options):
-    await trio.lowlevel.checkpoint()
+    await trio.sleep(0.03 if function is disk_queue._run else 0)
     return function(*arguments)
 
 
 @asynccontextmanager
-async def virtual_world(loaded, slots=4, pages=1000, step_ms=10, row_ms=1, **settings):
+async def virtual_world(loaded, slots=4, pages=1000, step_ms=10, row_ms=1, cache=None, **settings):
     """By default a decoded token takes 11 ms, and a chunk of 90 takes 100."""
     assert isinstance(trio.lowlevel.current_clock(), trio.testing.MockClock), "add the autojump_clock fixture"
     config = loaded.config.model_copy(update={"chunk": 90} | settings)
@@ -132,6 +150,9 @@ async def virtual_world(loaded, slots=4, pages=1000, step_ms=10, row_ms=1, **set
         loaded.plan, slots=slots, states=states, pages=pages, context=context, step_rows=config.chunk + states
     )
     device = VirtualDevice(plan, step_ms, row_ms)
+    # Without `cache`, every tier is off.
+    setup = replace(CacheSetup(b"", PAGE_BYTES, STATE_BYTES, 0, (0, 0)), **cache or {})
+    loaded = replace(loaded, config=config, plan=plan, cache=setup, step=device.step, copy=device.copy)
 
     async def watch(entries):
         async for entry in entries:
@@ -141,7 +162,7 @@ async def virtual_world(loaded, slots=4, pages=1000, step_ms=10, row_ms=1, **set
         patch.object(device_queue, "run_step_in_thread", device.run_step),
         patch("trio.to_thread.run_sync", _inline),
     ):
-        async with open_engine(replace(loaded, config=config, plan=plan, step=device.step)) as engine:
+        async with open_engine(loaded) as engine:
             with engine.timeline.watch() as entries:
                 async with trio.open_nursery() as nursery:
                     world = World(engine, device, nursery)

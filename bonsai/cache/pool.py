@@ -1,0 +1,225 @@
+"""The device's state slots and KV pages: who holds which, and what the idle pages still remember."""
+
+from collections import Counter
+from typing import Any
+
+from bonsai.cache.lease import Lease
+from bonsai.cache.lookup import Hit, look_up
+from bonsai.cache.placement import Mark, mark_fork
+from bonsai.cache.stores import BlockStore, Entry, Store
+from bonsai.cache.tiers import CacheSetup, Load, Tiers
+from bonsai.device.layout import PAGE, divide_up
+from bonsai.device.transfer import Place
+
+_PROTECTED_WEIGHT = 4
+
+
+class Pool:
+    """A lease goes from `expect` through `start` to `release`, and may then go round again."""
+
+    def __init__(self, states: int, pages: int, setup: CacheSetup) -> None:
+        self._setup = setup
+        # Taken from the end and put back there, so memory that is never needed is never touched.
+        self._slots = list(reversed(range(states)))
+        self._pages = list(reversed(range(pages)))
+        self._totals = Counter({"hits": 0, "misses": 0, "prompt_tokens": 0, "cached_tokens": 0})
+        self._starts = 0
+        self._device = BlockStore("cache_device", pages * setup.page_bytes, self._clock, self._free_page)
+        self.tiers = Tiers(
+            setup, self._clock, lambda link: entry.page if (entry := self._device.get(link)) else None
+        )
+        self._block_stores = self._device, *self.tiers.blocks
+        self._keeps_checkpoints = bool(setup.host_budgets[1] or setup.disk_budgets[1])
+        self._waiting: dict[Lease, None] = {}
+        self._started: dict[Lease, None] = {}
+
+    @property
+    def free_slots(self) -> int:
+        return len(self._slots)
+
+    @property
+    def free_pages(self) -> int:
+        return len(self._pages) + self._device.idle_bytes // self._setup.page_bytes
+
+    def expect(self, lease: Lease) -> None:
+        if not self._keeps_checkpoints:
+            lease.marks.clear()
+        self._waiting[lease] = None
+        self._look_up(lease)
+        for reader in self._started:
+            self._mark_shared_prefix(reader, lease)
+
+    def missing_pages(self, lease: Lease) -> int:
+        """How many of the free pages it needs now. For one that waits, also updates `cached`."""
+        held = len(lease.pages)
+        if lease.slot is None:
+            held = sum(
+                store is self._device and entry.pins > 0 for store, entry in self._look_up(lease).blocks
+            )
+        return divide_up(len(lease.tokens), PAGE) - held
+
+    def will_serve(self, reader: Lease, waiting: Lease) -> bool:
+        """Whether `reader` is on its way to a checkpoint that `waiting` can start from."""
+        common = min(reader.chain.common_length(waiting.chain), len(waiting.tokens) - 1)
+        return any(
+            max(reader.computed, waiting.cached + PAGE) < position <= common for position in reader.marks
+        )
+
+    def start(self, lease: Lease) -> None:
+        """Give it a slot, pages for all its tokens, and its longest cached prefix."""
+        self._starts += 1
+        del self._waiting[lease]
+        self._started[lease] = None
+        hit = self._look_up(lease)
+        found = [*hit.blocks, hit.checkpoint] if hit.checkpoint else hit.blocks
+        for store, entry in found:
+            store.pin(entry)
+        for _, entry in found[-2:]:  # the last block and the checkpoint, in the tiers that did not serve them
+            for store in (*self.tiers.blocks, *self.tiers.checkpoints):
+                if copy := store.get(entry.link):
+                    store.refresh(copy)
+        lease.shared = [entry for store, entry in hit.blocks if store is self._device]
+        lease.slot, lease.pages = self._slots.pop(), [entry.page for entry in lease.shared]
+        lease.computed = lease.saved = hit.length
+        self.grow(lease)
+        for index, (store, entry) in enumerate(found[len(lease.shared) :], len(lease.shared)):
+            place = Place(lease.pages[index]) if index < len(hit.blocks) else self._checkpoint_place(lease)
+            lease.loads.append(Load(store, entry, place))
+        for position in lease.marks:
+            if position <= hit.length:
+                self._protect(lease, position)
+        if self._keeps_checkpoints:
+            mark_fork(lease.marks, hit.matched, hit.length)
+        for other in self._waiting:
+            self._mark_shared_prefix(lease, other)
+        self._count(lease, {store for store, _ in found})
+        self.advance_loads()
+
+    def grow(self, lease: Lease) -> None:
+        for _ in range(self.missing_pages(lease)):
+            if not self._pages:
+                self._device.evict()
+            lease.pages.append(self._pages.pop())
+
+    def advance_loads(self) -> None:
+        for lease in self._started:
+            for load in self.tiers.advance_loads(lease.loads):
+                if load.store in self.tiers.blocks:
+                    self._share(lease, len(lease.shared) + 1)
+
+    def advance(self, lease: Lease, tokens: int) -> None:
+        lease.computed += tokens
+        self._share(lease, lease.computed // PAGE)
+        if lease.computed in lease.marks:
+            self.save(lease, lease.marks[lease.computed])
+
+    def save(self, lease: Lease, mark: Mark) -> None:
+        """Checkpoint it where it stands."""
+        position = lease.computed
+        if position == lease.saved:
+            return
+        worth = position - lease.saved if mark == Mark.PASSING else position
+        worth *= _PROTECTED_WEIGHT if mark >= Mark.SYSTEM else 1
+        lease.saved = position
+        link, blocks = lease.chain.checkpoint(position), map(lease.chain.block, range(position // PAGE))
+        self.tiers.keep_checkpoint(link, self._checkpoint_place(lease), worth, blocks)
+        self._protect(lease, position)
+        for other in self._waiting:
+            if other.cached < position < len(other.tokens) and other.chain.checkpoint(position) == link:
+                other.cached = position
+
+    def release(self, lease: Lease) -> None:
+        self._waiting.pop(lease, None)
+        if lease.slot is None:
+            return
+        del self._started[lease]
+        if lease.pins_for_good:
+            self._protect(lease, lease.cached)  # a checkpoint from the disk has reached the host since
+        else:
+            self.save(lease, Mark.END)
+            for store, entry in (*lease.protected, *((self._device, entry) for entry in lease.shared)):
+                store.unpin(entry)
+        while lease.loads:
+            self.tiers.abandon(lease.loads.pop())
+        self._slots.append(lease.slot)
+        self._pages += reversed(lease.pages[len(lease.shared) :])
+        lease.slot, lease.pages, lease.computed, lease.shared, lease.protected = None, [], 0, [], []
+        while self._device.idle_bytes > self._setup.device_budget:
+            self._device.evict()
+
+    def clear(self) -> None:
+        """Forget all that is not in use or pinned."""
+        self._device.clear()
+        self.tiers.clear()
+
+    def report(self) -> dict[str, Any]:
+        def figures(store: Store) -> dict[str, int]:
+            return {"entries": len(store), **vars(store.counts)}
+
+        tiers = {
+            tier: {"blocks": figures(blocks), "checkpoints": figures(checkpoints)}
+            for tier, blocks, checkpoints in zip(
+                ("host", "disk"), self.tiers.blocks, self.tiers.checkpoints, strict=True
+            )
+        }
+        return {**self._totals, "device": {"blocks": figures(self._device)}, **tiers}
+
+    def _clock(self) -> int:
+        return self._starts
+
+    def _look_up(self, lease: Lease) -> Hit:
+        setup = self._setup
+        hit = look_up(
+            lease.chain, self._block_stores, self.tiers.checkpoints, setup.state_bytes > 0, setup.ranks
+        )
+        lease.cached, lease.matched = hit.length, hit.matched
+        return hit
+
+    def _count(self, lease: Lease, used: set[Store]) -> None:
+        self._totals["hits" if used else "misses"] += 1
+        self._totals.update(prompt_tokens=len(lease.tokens), cached_tokens=lease.cached)
+        for store in (*self._block_stores, *self.tiers.checkpoints):
+            store.counts.hits += store in used
+            store.counts.misses += store not in used
+
+    def _checkpoint_place(self, lease: Lease) -> Place:
+        return Place(lease.pages[lease.computed // PAGE] if lease.computed % PAGE else None, lease.slot)
+
+    def _mark_shared_prefix(self, reader: Lease, waiting: Lease) -> None:
+        if self._keeps_checkpoints and reader.remaining > 1:
+            common = min(
+                reader.chain.common_length(waiting.chain), len(waiting.tokens) - 1, len(reader.tokens) - 1
+            )
+            mark_fork(reader.marks, common, max(reader.computed, waiting.cached))
+
+    def _protect(self, lease: Lease, position: int) -> None:
+        """A conversation comes back to its system text and its last question, however long it strays.
+
+        The prompt's last checkpoint is held too, as the reply's own may never match.
+        """
+        mark = lease.marks.get(position)
+        holds = mark == Mark.QUESTION or position == max(lease.marks, default=None)
+        for store in self.tiers.checkpoints if holds or mark == Mark.SYSTEM else ():
+            if entry := store.get(lease.chain.checkpoint(position)):
+                store.refresh(entry)
+                if holds:
+                    store.pin(entry)
+                    lease.protected.append((store, entry))
+
+    def _share(self, lease: Lease, blocks: int) -> None:
+        """Offer its first pages to others. Full pages never change, so none needs copying."""
+        for index in range(len(lease.shared), blocks):
+            link = lease.chain.block(index)
+            if entry := self._device.get(link):
+                # The same tokens gave the same bits, so one copy serves both.
+                self._pages.append(lease.pages[index])
+                lease.pages[index] = entry.page
+            elif not self._device.add(entry := Entry(link, self._setup.page_bytes, page=lease.pages[index])):
+                return
+            self._device.pin(entry)
+            lease.shared.append(entry)
+
+    def _free_page(self, entry: Entry, evicted: bool) -> None:
+        if evicted:
+            self.tiers.keep_block(entry.link, entry.page)
+        self._pages.append(entry.page)
