@@ -23,7 +23,7 @@ stall_timeout_ms: 120000  # a device that takes longer over one step is given up
 chunk: auto               # prompt tokens in one step; auto follows the measured speed
 chunk_ms: 250             # the time that an automatic chunk aims at
 chunk_efficiency: 0.9     # an automatic chunk reaches at least this share of the best prefill rate
-lone_efficiency: 0.98     # the same, for a read with no other request beside it
+lone_chunk: 48            # the least automatic chunk for a read with no other request beside it
 max_chunk: 512            # the largest automatic chunk
 piece_tokens: auto        # rounded down to whole chunks; auto is one chunk, 0 the rest of the prompt
 max_piece_chunks: 32      # the most chunks that piece_tokens may come to

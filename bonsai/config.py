@@ -85,7 +85,7 @@ class Config(BaseModel):
     chunk: Annotated[_Rows | None, _AUTO] = None
     chunk_ms: _Duration = 250
     chunk_efficiency: _Share = 0.9
-    lone_efficiency: _Share = 0.98
+    lone_chunk: _Rows = 48
     max_chunk: _Rows = 512
     piece_tokens: Annotated[_Natural | None, _AUTO] = None
     max_piece_chunks: _Count = 32

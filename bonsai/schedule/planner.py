@@ -240,6 +240,8 @@ class Planner:
             return config.chunk or config.max_chunk
         decoders = len(self._served(self._decoding))
         alone = not reader.offline and len(self._served(self.waiting + self._reading)) + decoders == 1
-        efficiency = max(config.chunk_efficiency, config.lone_efficiency if alone else 0)
         riders = decoders if config.concurrent_read else 0
-        return self._speed.chunk(reader.computed, riders, config.chunk_ms, efficiency, config.max_chunk)
+        chunk = self._speed.chunk(
+            reader.computed, riders, config.chunk_ms, config.chunk_efficiency, config.max_chunk
+        )
+        return min(max(chunk, config.lone_chunk), config.max_chunk) if alone else chunk
