@@ -3,9 +3,9 @@
 
 # The model and its device
 model: bonsai-27b         # a path, a hub repository (owner/name, owner/name:PACKING) or a short name
-device: auto              # an index as `bonsai doctor` lists them; auto is the best GPU, else the CPU
+device: auto              # an index from `bonsai doctor`, or 0,1 to split the layers; auto is the best GPU, else the CPU
 kernels: auto             # the kernel set; auto is the fastest that the device can run
-memory: auto              # the device memory to plan with, such as 8GB; auto is most of what is free
+memory: auto              # the memory to plan with on each device, such as 8GB; auto is most of what is free
 context: auto             # the most tokens in a prompt and its reply; auto is what fits
 slots: auto               # requests served at once; auto is up to 8, while a 32k context still fits
 
@@ -27,6 +27,7 @@ lone_chunk: 48            # the least automatic chunk for a read with no other r
 max_chunk: 512            # the largest automatic chunk
 piece_tokens: auto        # rounded down to whole chunks; auto is one chunk, 0 the rest of the prompt
 max_piece_chunks: 32      # the most chunks that piece_tokens may come to
+chunks_per_piece: 8       # over several devices, a piece while nothing decodes; 0 is the rest of the prompt
 
 # Sharing the device (docs/scheduling.md)
 share: 0.5                # between pieces, decoding gets this share of the piece's time

@@ -53,7 +53,7 @@ class SystemPrompt(BaseModel):
 _AUTO = BeforeValidator(_auto_is_none)
 _Count = Annotated[int, Field(ge=1)]
 _Natural = Annotated[int, Field(ge=0)]
-_Rows = Annotated[int, Field(ge=1, le=8192)]
+_Rows = Annotated[int, Field(ge=1, le=1024)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Duration = Annotated[float, Field(gt=0)]
 _Devices = Annotated[tuple[_Natural, ...], Field(min_length=1)]
@@ -89,6 +89,7 @@ class Config(BaseModel):
     max_chunk: _Rows = 512
     piece_tokens: Annotated[_Natural | None, _AUTO] = None
     max_piece_chunks: _Count = 32
+    chunks_per_piece: _Natural = 8
 
     share: float = 0.5
     cap_ms: float = 0

@@ -23,6 +23,10 @@ class ModelFileError(BonsaiError):
         super().__init__(f"{path}: {cause}")
 
 
+class KernelError(BonsaiError):
+    """A kernel cannot be built for the device, or does not fit it."""
+
+
 class RequestError(BonsaiError):
     """One request failed; the server goes on."""
 

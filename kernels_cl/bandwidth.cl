@@ -1,8 +1,10 @@
 // Reads memory and does nothing else: the floor for the time of a decoded token.
 
+typedef JOIN(uint, LANES) uints;
+
 kernel void read_memory(global const uints *data, int vectors, global uints *sink) {
     size_t item = get_global_id(0);
-#ifdef CPU
+#if CPU
     size_t step = 1;
     data += item * vectors;
 #else

@@ -1,5 +1,4 @@
-// Opens every program: vector types, the step's layout and shared maths.
-// The host defines LANES (8 or 16), PAGE, TILE and ROW_GROUP, and X86 for the tuned CPU sets.
+// Opens every program. The host defines PAGE and TILE.
 
 // A fused multiply-add rounds once, so the compiler must not choose where to use one.
 #pragma OPENCL FP_CONTRACT OFF
@@ -8,86 +7,17 @@
 #define UNROLL _Pragma("unroll")
 #define PASTE(a, b) a##b
 #define JOIN(a, b) PASTE(a, b)
-#define WIDE(name) JOIN(name, LANES)
-
-typedef WIDE(float) floats;
-typedef WIDE(int) ints;
-typedef WIDE(uint) uints;
-#define as_floats WIDE(as_float)
-#define as_ints WIDE(as_int)
-#define to_floats WIDE(convert_float)
-// Buffers and their rows are aligned to whole vectors.
-#define AT(pointer) (*(global floats *)(pointer))
-
-INLINE floats load_halves(global const ushort *from) {
-#ifdef X86
-    floats result;
-    __asm__("vcvtph2ps %1, %0" : "=v"(result) : "m"(*(global const WIDE(ushort) *)from));
-    return result;
-#else
-    return WIDE(vload_half)(0, (global const half *)from);
-#endif
-}
-
-#define ADD(a, b) ((a) + (b))
-#define LARGER(a, b) ((a) > (b) ? (a) : (b))
-#if LANES == 16
-#define FOLD_TO_8(op, v) op(v.lo, v.hi)
-#define LANE_INDEXES (ints)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)
-#else
-#define FOLD_TO_8(op, v) v
-#define LANE_INDEXES (ints)(0, 1, 2, 3, 4, 5, 6, 7)
-#endif
-#define DEFINE_FOLD(name, type, op)            \
-    INLINE type name(WIDE(type) v) {           \
-        type##8 eight = FOLD_TO_8(op, v);      \
-        type##4 four = op(eight.lo, eight.hi); \
-        type##2 two = op(four.lo, four.hi);    \
-        return op(two.x, two.y);               \
-    }
-DEFINE_FOLD(sum_floats, float, ADD)
-DEFINE_FOLD(max_floats, float, LARGER)
-DEFINE_FOLD(sum_ints, int, ADD)
-DEFINE_FOLD(max_ints, int, LARGER)
 
 // Adding 1.5 * 2^23 rounds a float to an integer and leaves that integer in the low bits.
 #define ROUNDER 12582912.0f
 
-// e^x to about 2e-7, and 0 below -87. CPU drivers run the built-in a lane at a time.
-INLINE floats exponential(floats x) {
-    floats bounded = x > 88.0f ? (floats)88.0f : x;
-    floats rounded = fma(bounded, (floats)M_LOG2E_F, (floats)ROUNDER);
-    floats twos = rounded - ROUNDER;
-    // ln 2 in two parts, so that the remainder keeps its low bits.
-    floats rest = fma(twos, (floats)-0.693145752f, bounded);
-    rest = fma(twos, (floats)-1.42860677e-6f, rest);
-    floats series = fma(rest, (floats)(1.0f / 720), (floats)(1.0f / 120));
-    series = fma(series, rest, (floats)(1.0f / 24));
-    series = fma(series, rest, (floats)(1.0f / 6));
-    series = fma(series, rest, (floats)0.5f);
-    series = fma(series, rest, (floats)1.0f);
-    series = fma(series, rest, (floats)1.0f);
-    floats power = as_floats((as_ints(rounded) + 127) << 23);
-    return x < -87.0f ? (floats)0.0f : series * power;
-}
-
-INLINE floats sigmoid(floats x) { return 1.0f / (1.0f + exponential(-x)); }
-INLINE floats silu(floats x) { return x / (1.0f + exponential(-x)); }
-
-INLINE float sum_of_squares(global const float *values, int count) {
-    floats sum = 0.0f;
-    for (int i = 0; i < count; i += LANES) sum = fma(AT(values + i), AT(values + i), sum);
-    return sum_floats(sum);
-}
-
-INLINE float inverse_rms(global const float *values, int count, float epsilon) {
-    return 1.0f / sqrt(sum_of_squares(values, count) / count + epsilon);
-}
+// What a product does with its results.
+enum { STORE = 0, ADD_TO = 1, SWIGLU = 2 };
 
 // One forward step, as bonsai/device/step.py writes it. The header is followed by the rows;
 // `spans_at`, `outputs_at` and `pages_at` count ints from the start of the header.
 typedef struct { int rows, outputs, spans_at, outputs_at; } Step;
-typedef struct { int token, position, pages_at; } Row;
+typedef struct { int token, position, pages_at, span; } Row;
 typedef struct { int first_row, rows, slot; } Span;
 
 #define STEP_LIST(type, step, at) ((global const type *)((global const int *)(step) + (at)))
@@ -97,4 +27,11 @@ INLINE Span step_span(global const Step *step, int span) {
 }
 INLINE size_t step_page(global const Step *step, Row row, int index) {
     return STEP_LIST(int, step, row.pages_at)[index];
+}
+
+// The cosine and sine of a RoPE pair. `turns` is its advance a position in 2^-64 of a circle. The
+// product wraps exactly, where a float angle would be a hundredth of a radian off at 262k.
+INLINE float2 rope_angle(ulong turns, int position, float magnitude) {
+    float angle = as_int((uint)(turns * position >> 32)) * (M_PI_F * 0x1p-31f);
+    return (float2)(cos(angle), sin(angle)) * magnitude;
 }

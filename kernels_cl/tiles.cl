@@ -23,3 +23,36 @@ typedef struct {
 #else
 #define CODES(word, plane) (word)
 #endif
+
+#ifdef XMX
+
+// The matrix engines want signed weights in their own order instead: 2-bit and 8-bit ones one after
+// another, and of 1-bit ones (set for -1) the first 16 in the even bits and the rest in the odd.
+#define FIELD(weight) (BITS == 1 ? (weight) % 16 * 2 + (weight) / 16 : (weight) * BITS)
+#define FIELD_MASK ((1u << BITS) - 1)
+
+INLINE uint finish_word(uint planes) {
+    uint word = 0;
+    UNROLL for (int i = 0; i < 32 / BITS; i++) {
+        int weight = (int)(CODES(planes, i / 4) >> i % 4 * 8 & 0xff) - ZERO_CODE;
+        word |= (BITS == 1 ? weight < 0 : weight & FIELD_MASK) << FIELD(i);
+    }
+    return word;
+}
+
+INLINE float4 whole_weights(global const Group *group, int lane, int quad) {
+    int4 fields = FIELD(quad % PLANES * 4 + (int4)(0, 1, 2, 3));
+    int4 weights = (int4)as_int(group->words[quad / PLANES][lane]) << (32 - BITS - fields) >> (32 - BITS);
+    return convert_float4(BITS == 1 ? weights | 1 : weights);
+}
+
+#else
+
+INLINE uint finish_word(uint planes) { return planes; }
+
+// Four of a row's weights, before their scale.
+INLINE float4 whole_weights(global const Group *group, int lane, int quad) {
+    return convert_float4(as_uchar4(CODES(group->words[quad / PLANES][lane], quad % PLANES))) - ZERO_CODE;
+}
+
+#endif

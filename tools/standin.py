@@ -19,7 +19,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bonsai.text.tokenizer import BYTE_ALPHABET
-from bonsai.weights.model import EMBEDDING, OUTPUT, Attention, DeltaNet, Shape, Yarn, is_matrix, tensor_shapes
+from bonsai.weights.model import (
+    EMBEDDING,
+    GATES,
+    OUTPUT,
+    Attention,
+    DeltaNet,
+    Shape,
+    Yarn,
+    is_matrix,
+    tensor_shapes,
+)
 from tools.standin_packings import PACKINGS, pack_floats, pack_weights
 
 _FULL = Shape(
@@ -60,7 +70,6 @@ CONTROL = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 MARKUP = ("<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
 _TEMPLATE = Path(__file__).with_name("standin_template.jinja")
 _SILENCED = ("ssm_out.weight", "attn_output.weight", "ffn_down.weight")
-_GATES = ("ssm_alpha.weight", "ssm_beta.weight")
 
 
 @dataclass(frozen=True)
@@ -172,7 +181,7 @@ def _describe_rotation(writer: gguf.GGUFWriter, shapes: dict[str, tuple[int, ...
     names = [
         name
         for name, dims in shapes.items()
-        if is_matrix(name, dims) and name != EMBEDDING and not name.endswith(_GATES)
+        if is_matrix(name, dims) and name != EMBEDDING and not name.endswith(GATES)
     ]
     widths = sorted({shapes[name][1] for name in names})
     key = "prism.hadamard."
@@ -199,7 +208,7 @@ def _packing_of(name: str, dims: tuple[int, ...], recipe: Recipe) -> str:
         return "F32"
     if ".nextn." in name:
         return "Q4_0"
-    if name.endswith(_GATES) and recipe.gates != "packed" and recipe.packing != "F32":
+    if name.endswith(GATES) and recipe.gates != "packed" and recipe.packing != "F32":
         return recipe.gates
     return recipe.packing
 
@@ -210,7 +219,7 @@ def _tensor_bytes(name: str, dims: tuple[int, ...], recipe: Recipe, script: list
         return np.zeros(math.prod(dims) // 32 * 18, np.uint8)
     if not is_matrix(name, dims):
         return pack_floats(_small_tensor(name, dims, recipe, random), "F32")
-    if name.endswith(_GATES) and recipe.gates != "packed":
+    if name.endswith(GATES) and recipe.gates != "packed":
         values = random.normal(0, dims[1] ** -0.5, dims).astype(np.float32)
         if recipe.gates == "BF16":
             values = (values.view(np.uint32) & 0xFFFF0000).view(np.float32)

@@ -71,7 +71,9 @@ class Tiers:
         )
         self.blocks: tuple[Store, Store] = self.host_blocks, self.disk_blocks
         self.checkpoints: tuple[Store, Store] = self.host_checkpoints, self.disk_checkpoints
-        self._transfers: list[tuple[Transfer, Entry | None]] = []  # a save is void if its entry has gone
+        self._transfers: list[
+            tuple[Transfer, tuple[Store, Entry] | None]
+        ] = []  # a save is void if its entry has gone
         self._after: dict[Transfer, Callable[[Transfer], object]] = {}
         self._loading_bytes = 0
         self._jobs: list[DiskJob] = []
@@ -93,8 +95,10 @@ class Tiers:
     def take_transfers(self) -> list[Transfer]:
         self._write_backlog()
         transfers, self._transfers, self._loading_bytes = self._transfers, [], 0
-        for transfer, entry in transfers:
-            if entry and not entry.stored:
+        for transfer, saved in transfers:
+            if saved and saved[1].stored:
+                saved[0].pin(saved[1])  # its memory is in use until the copy is done
+            elif saved:
                 del self._after[transfer]
         return [transfer for transfer, _ in transfers if transfer in self._after]
 
@@ -166,13 +170,14 @@ class Tiers:
         return store in (self.disk_blocks, self.disk_checkpoints)
 
     def _transfer(
-        self, transfer: Transfer, then: Callable[[Transfer], object], entry: Entry | None = None
+        self, transfer: Transfer, then: Callable[[Transfer], object], saved: tuple[Store, Entry] | None = None
     ) -> None:
-        self._transfers.append((transfer, entry))
+        self._transfers.append((transfer, saved))
         self._after[transfer] = then
 
     def _save_to_host(self, store: Store, link: Link, place: Place, worth: int) -> None:
         def saved(transfer: Transfer) -> None:
+            store.unpin(entry)
             if transfer.data is None:
                 store.remove(entry)
             elif entry.stored:
@@ -180,7 +185,7 @@ class Tiers:
 
         entry = Entry(link, self._setup.bytes_of(place), worth)
         if store.add(entry):
-            self._transfer(Transfer(place, entry.size, True), saved, entry)
+            self._transfer(Transfer(place, entry.size, True), saved, (store, entry))
 
     def _loaded(self, load: Load, transfer: Transfer) -> None:
         load.store.unpin(load.entry)

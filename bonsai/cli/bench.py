@@ -4,6 +4,7 @@ import argparse
 import sys
 import time
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import orjson
@@ -11,10 +12,14 @@ import psutil
 
 from bonsai.config import load_config
 from bonsai.device.bandwidth import read_bandwidth
+from bonsai.device.discovery import Device
 from bonsai.device.forward import Forward
+from bonsai.device.kernel_sets import KernelSet
 from bonsai.device.layout import PAGE, divide_up
 from bonsai.device.memory import gigabytes
-from bonsai.device.step import Span
+from bonsai.device.self_test import Probe, self_test
+from bonsai.device.step import Likeliest, Span
+from bonsai.device.tuning import tune
 from bonsai.engine.loading import load_forward
 from bonsai.errors import BonsaiError
 from bonsai.logs import configure_logs
@@ -33,19 +38,31 @@ def main(arguments: argparse.Namespace) -> None:
     if (total := arguments.prompt_tokens + arguments.decode_tokens) > forward.plan.context:
         raise BonsaiError(f"{total:,} tokens do not fit the context of {forward.plan.context:,}")
 
+    if arguments.tune:
+        probe = Probe.like(model)
+        for stage in forward.stages:
+            device = stage.runtime.device
+            for finding in tune(
+                stage, min(forward.plan.step_rows, forward.plan.context), partial(_is_sound, device, probe)
+            ):
+                print(f"{device.name}: {finding}", file=sys.stderr, flush=True)
+
     prompt = np.random.default_rng(0).integers(0, model.shape.vocabulary, arguments.prompt_tokens).tolist()
     chunk = config.chunk or config.max_chunk
     rounds = [_rates(forward, prompt, chunk, arguments.decode_tokens) for _ in range(arguments.repeats)]
     prefill, decode = map(max, zip(*rounds, strict=True))
     peak = _peak_memory()  # before the bandwidth test adds its own buffer
-    bandwidth = read_bandwidth(forward.runtime)
-    share = decode * forward.bytes_read_a_token / bandwidth
-    device, kernels = forward.runtime.device.name, forward.runtime.kernels.name
+    # One token's stages come one after another, so their times at full bandwidth add up.
+    read = sum(stage.bytes_read_a_token for stage in forward.stages)
+    bandwidth = read / sum(
+        stage.bytes_read_a_token / read_bandwidth(stage.runtime) for stage in forward.stages
+    )
+    share = decode * read / bandwidth
     if arguments.json:
         report = {
             "model": model.path.name,
-            "device": device,
-            "kernels": kernels,
+            "device": forward.device,
+            "kernels": forward.kernels,
             "load_seconds": load_seconds,
             "prompt_tokens": arguments.prompt_tokens,
             "decode_tokens": arguments.decode_tokens,
@@ -53,7 +70,7 @@ def main(arguments: argparse.Namespace) -> None:
             "decode_tokens_per_second": decode,
             "peak_memory_bytes": peak,
             "planned_device_bytes": forward.plan.total_bytes,
-            "weight_bytes_per_token": forward.bytes_read_a_token,
+            "weight_bytes_per_token": read,
             "bandwidth_bytes_per_second": bandwidth,
             "bandwidth_share": share,
         }
@@ -61,7 +78,7 @@ def main(arguments: argparse.Namespace) -> None:
     else:
         print(
             f"model        {model.path.name}, loaded in {load_seconds:.1f} s\n"
-            f"device       {device}, {kernels} kernels\n"
+            f"device       {forward.device}, {forward.kernels} kernels\n"
             f"prefill      {prefill:.1f} tokens/s over {arguments.prompt_tokens} tokens\n"
             f"decode       {decode:.1f} tokens/s over {arguments.decode_tokens} tokens\n"
             f"bandwidth    decode reads weights at {share:.0%} of the measured {gigabytes(bandwidth)}/s\n"
@@ -69,15 +86,22 @@ def main(arguments: argparse.Namespace) -> None:
         )
 
 
+def _is_sound(device: Device, probe: Probe, kernels: KernelSet) -> bool:
+    return self_test(device, kernels, probe) is None
+
+
 def _rates(forward: Forward, prompt: Sequence[int], chunk: int, decode_tokens: int) -> tuple[float, float]:
     pages = range(divide_up(len(prompt) + decode_tokens, PAGE))
     start = time.perf_counter()
     for position in range(0, len(prompt), chunk):
         last = position + chunk >= len(prompt)
-        logits = forward.step([Span(prompt[position : position + chunk], position, 0, pages, int(last))])
+        logits = forward.step(
+            [Span(prompt[position : position + chunk], position, 0, pages, int(last), True)]
+        )
     read = time.perf_counter()
     for position in range(len(prompt), len(prompt) + decode_tokens):
-        logits = forward.step([Span([int(logits[0].argmax())], position, 0, pages, 1)])
+        token = logits[0].ids[0] if isinstance(logits[0], Likeliest) else logits[0].argmax()
+        logits = forward.step([Span([int(token)], position, 0, pages, 1, True)])
     return len(prompt) / (read - start), decode_tokens / (time.perf_counter() - read)
 
 

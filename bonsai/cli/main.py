@@ -31,7 +31,8 @@ def _parser() -> argparse.ArgumentParser:
             )
             added.add_argument("--config", help="a settings file (default: ./config.yaml, if there is one)")
             added.add_argument(
-                "--device", help="an index from `bonsai doctor` (default: the best GPU, else the CPU)"
+                "--device",
+                help="an index from `bonsai doctor`, or 0,1 to split the layers (default: the best)",
             )
             added.add_argument("--kernels", help="a kernel set from `bonsai doctor` (default: the fastest)")
             added.add_argument(
@@ -64,9 +65,12 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--prompt-tokens", type=int, default=256, help="tokens to read (default: 256)")
     bench.add_argument("--decode-tokens", type=int, default=32, help="tokens to decode (default: 32)")
     bench.add_argument("--repeats", type=int, default=3, help="rounds; the best counts (default: 3)")
+    bench.add_argument(
+        "--tune", action="store_true", help="first find the GPU's best tile shapes, and remember them"
+    )
     bench.add_argument("--json", action="store_true", help="print JSON")
 
-    command("doctor", "list the devices and the kernel sets that they can run", "", loads=False)
+    command("doctor", "list the devices, and test the kernels that each would get", "", loads=False)
     return parser
 
 

@@ -1,8 +1,13 @@
 """Finding the OpenCL devices, and choosing one."""
 
+import ctypes
+import os
 import re
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 import pyopencl as cl
@@ -16,6 +21,15 @@ _DRIVER_ADVICE = {
     "win32": "install your GPU maker's graphics driver, or Intel's CPU Runtime for OpenCL",
     "darwin": "install PoCL (brew install pocl)",
 }
+_LINUX_DRIVERS = {
+    0x8086: ("Intel", "install intel-opencl-icd"),
+    0x10DE: (
+        "NVIDIA",
+        "install its driver, and name libnvidia-opencl.so.1 in /etc/OpenCL/vendors/nvidia.icd",
+    ),
+    0x1002: ("AMD", "install rocm-opencl-icd or mesa-opencl-icd"),
+}
+_SUB_GROUP_SIZES_INTEL = 0x4108
 
 
 @dataclass(frozen=True)
@@ -43,6 +57,31 @@ class Device:
     def largest_buffer(self) -> int:
         return self.handle.max_mem_alloc_size
 
+    @property
+    def local_memory(self) -> int:
+        return self.handle.local_mem_size
+
+    @property
+    def extensions(self) -> list[str]:
+        return self.handle.extensions.split()
+
+    @property
+    def nvidia_capability(self) -> tuple[int, int] | None:
+        if "cl_nv_device_attribute_query" not in self.extensions:
+            return None
+        return self.handle.compute_capability_major_nv, self.handle.compute_capability_minor_nv
+
+    @property
+    def sub_group_sizes(self) -> list[int]:
+        if "cl_intel_required_subgroup_size" not in self.extensions:
+            return []
+        # pyopencl refuses this query, so we put it to the loader that pyopencl has loaded.
+        loader = ctypes.CDLL("OpenCL" if sys.platform == "win32" else cl._cl.__file__)
+        sizes = (ctypes.c_size_t * 16)()
+        device, room = ctypes.c_void_p(self.handle.int_ptr), ctypes.c_size_t(ctypes.sizeof(sizes))
+        loader.clGetDeviceInfo(device, _SUB_GROUP_SIZES_INTEL, room, sizes, None)
+        return [size for size in sizes if size]
+
     def usable_memory(self, host_cache_bytes: int = 0) -> int:
         """What we may plan with, leaving room for the driver and for other programs."""
         own = int(self.handle.global_mem_size * 0.92)
@@ -52,24 +91,41 @@ class Device:
 
 def list_devices() -> list[Device]:
     pocl.set_environment()
-    try:
-        handles = [handle for platform in cl.get_platforms() for handle in platform.get_devices()]
-    except cl.Error:
-        handles = []
+    handles: list[cl.Device] = []
+    with suppress(cl.Error):
+        for platform in cl.get_platforms():
+            with suppress(cl.Error):  # a driver with no hardware must not hide the others
+                handles += platform.get_devices()
     if not handles:
-        advice = _DRIVER_ADVICE.get(sys.platform, _DRIVER_ADVICE["linux"])
+        advice = "; ".join(hidden_gpus([])) or _DRIVER_ADVICE.get(sys.platform, _DRIVER_ADVICE["linux"])
         raise BonsaiError(f"no OpenCL device was found; {advice}")
     return [Device(index, handle) for index, handle in enumerate(handles)]
 
 
-def choose_device(index: int | None) -> Device:
+def hidden_gpus(devices: Sequence[Device], root: Path = Path("/")) -> Iterator[str]:
+    """What to do about each GPU that Linux sees and OpenCL does not."""
+    served = {device.handle.vendor_id for device in devices if not device.is_cpu}
+    for path in sorted(root.glob("sys/class/drm/renderD*/device/vendor")):
+        vendor, node = int(path.read_text(), 16), root / "dev/dri" / path.parts[-3]
+        if vendor in _LINUX_DRIVERS and vendor not in served:
+            maker, advice = _LINUX_DRIVERS[vendor]
+            if not node.exists():
+                advice = "pass /dev/dri into this container"
+            elif not os.access(node, os.R_OK | os.W_OK):
+                advice = "add this user to the group `render`, and log in again"
+            yield f"the {maker} GPU at {node} is not in use: {advice}"
+
+
+def choose_devices(indexes: Sequence[int] | None) -> list[Device]:
     devices = list_devices()
-    if index is None:
-        return max(devices, key=_merit)
-    if index >= len(devices):
+    if indexes is None:
+        return [max(devices, key=_merit)]
+    if max(indexes) >= len(devices):
         listing = "; ".join(f"{device.index} is {device.name}" for device in devices)
-        raise BonsaiError(f"there is no device {index}: {listing}")
-    return devices[index]
+        raise BonsaiError(f"there is no device {max(indexes)}: {listing}")
+    if len(set(indexes)) < len(indexes):
+        raise BonsaiError("--device names one device twice")
+    return [devices[index] for index in indexes]
 
 
 def _merit(device: Device) -> tuple[int, ...]:

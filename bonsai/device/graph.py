@@ -1,7 +1,6 @@
 """The forward pass as a list of launches, built once while the weights load."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from enum import IntEnum
 from itertools import groupby
 from typing import NamedTuple
@@ -9,27 +8,18 @@ from typing import NamedTuple
 import pyopencl as cl
 
 from bonsai.device import layout
-from bonsai.device.layout import FLOAT_OUTPUTS, SPLITS, TILE, divide_up, round_up
+from bonsai.device.gpu import GpuOperations
+from bonsai.device.kernel_sets import GpuSet
+from bonsai.device.layout import TILE, TileFormat, round_up
 from bonsai.device.matrices import Matrix, TensorLoader
-from bonsai.device.memory import MemoryPlan, stays_float
+from bonsai.device.memory import scratch_bytes, stays_float
+from bonsai.device.operations import Arguments, Launch, Operations
+from bonsai.device.plan import MemoryPlan
 from bonsai.device.rope import rope_turns
-from bonsai.device.runtime import Argument, BoundKernel, Runtime
+from bonsai.device.runtime import Runtime
+from bonsai.device.simd import SimdOperations
 from bonsai.device.step import most_step_bytes
 from bonsai.weights.model import EMBEDDING, DeltaNet, Model
-
-
-class Counts(NamedTuple):
-    rows: int  # that a launch works on: all of the step's, or those that want logits
-    spans: int
-
-
-Grid = Callable[[Counts], tuple[int, int]]
-
-
-@dataclass(frozen=True)
-class Launch:
-    kernel: BoundKernel
-    grid: Grid
 
 
 class LayerStore(NamedTuple):
@@ -46,42 +36,49 @@ class _Store(IntEnum):
     SWIGLU = 2
 
 
-def _each_row(counts: Counts) -> tuple[int, int]:
-    return counts.rows, 1
+def operations_of(runtime: Runtime, model: Model) -> Operations:
+    if isinstance(kernels := runtime.kernels, GpuSet):
+        return GpuOperations(runtime, kernels, model)
+    return SimdOperations(runtime, kernels, model.shape)
 
 
 class Graph:
-    """`trunk` runs on all of a step's rows, and `head` on those that want logits."""
+    """`trunk` runs on all of a step's rows. `head`, which only the last layers have, runs on the outputs."""
 
     def __init__(
-        self, runtime: Runtime, model: Model, plan: MemoryPlan, progress: Callable[[int], object]
+        self,
+        runtime: Runtime,
+        model: Model,
+        plan: MemoryPlan,
+        layers: range,
+        progress: Callable[[int], object],
     ) -> None:
         self._runtime, self._model, self._plan = runtime, model, plan
         self._shape = shape = model.shape
+        self.operations = operations_of(runtime, model)
         self._loader = TensorLoader(runtime, progress)
-        sizes = layout.scratch_bytes(shape, plan.step_rows, plan.states)
-        self._scratch = {name: runtime.allocate(size) for name, size in sizes.items()}
+        sizes = scratch_bytes(shape, runtime.kernels, plan.step_rows, plan.states)
+        self._scratch = scratch = {name: runtime.allocate(size) for name, size in sizes.items()}
         signs = model.rotation.signs if model.rotation else {}
         self._signs = {width: runtime.upload(values) for width, values in signs.items()}
         self._stride = layout.projected_width(shape)
-        self._row_kernels = runtime.program("activations", "norm")
         self.step = runtime.allocate(most_step_bytes(plan))
-        self.logits = self._scratch["logits"]
+        self.residual, self.logits, self.picked = scratch["residual"], scratch["logits"], scratch["picked"]
         self.logits_stride = round_up(shape.vocabulary, TILE)
         self.trunk: list[Launch] = []
         self.head: list[Launch] = []
+        self.pick_likeliest: Launch | None = None
         self.bytes_read_a_token = 0
         self.stores: list[LayerStore] = []
-        self._launches = self.trunk
-        self._residual = self._scratch["residual"]
-        self._build()
+        self._launches, self._residual = self.trunk, self.residual
+        self._build(layers)
         del self._loader  # and its staging buffer
 
-    def _build(self) -> None:
+    def _build(self, layers: range) -> None:
         model, shape = self._model, self._shape
-        embedding = self._loader.tiles([model.tensors[EMBEDDING]])
+        embedding = self._loader.tiles([model.tensors[EMBEDDING]]) if layers.start == 0 else None
         self._embed(embedding)
-        for layer in range(shape.layers):
+        for layer in layers:
             prefix = f"blk.{layer}."
             if delta := shape.deltanet_at(layer):
                 self._deltanet(prefix, delta)
@@ -90,13 +87,18 @@ class Graph:
             if layer == shape.layers - 1:
                 self._keep_only_outputs()
             self._feed_forward(prefix)
-        name = model.output_name
-        self._norm("output_norm.weight", name)
-        output = embedding if name == EMBEDDING else self._loader.tiles([model.tensors[name]])
-        self._multiply(output, _Store.PLAIN, self.logits, 0, self.logits_stride)
+        if self.head:
+            name = model.output_name
+            self._norm("output_norm.weight", name)
+            output = (
+                embedding if embedding and name == EMBEDDING else self._loader.tiles([model.tensors[name]])
+            )
+            self._multiply(output, _Store.PLAIN, self.logits, 0, self.logits_stride)
+            logits = self.logits, self.logits_stride, shape.vocabulary
+            self.pick_likeliest = self.operations.likeliest(logits, self._scratch["runs"], self.picked)
 
-    def _add(self, program: cl.Program, name: str, grid: Grid, *arguments: Argument) -> None:
-        self._launches.append(Launch(BoundKernel(self._runtime, program, name, *arguments), grid))
+    def _add(self, launch: Launch) -> None:
+        self._launches.append(launch)
 
     def _remember(self, paged: bool, part_bytes: int) -> cl.Buffer:
         buffer = self._runtime.allocate(part_bytes * (self._plan.pages if paged else self._plan.states))
@@ -111,59 +113,61 @@ class Graph:
             return self._model.rotation.block_size, self._signs[self._model.tensors[matrix].shape[1]]
         return 0, None
 
-    def _feeding(self, matrix: str) -> tuple[Argument, ...]:
+    def _feeding(self, matrix: str) -> Arguments:
         """The closing arguments of a kernel whose result goes into `matrix`."""
         return *self._rotation(matrix), self._scratch["rotated"], self._scratch["blocks"]
 
-    def _embed(self, table: Matrix) -> None:
-        assert table.format
+    def _embed(self, table: Matrix | None) -> None:
         turns, magnitude = rope_turns(self._shape.attention)
-        program = self._runtime.program(
-            "tiles", "activations", "embed", BITS=table.format.bits, GROUP=table.format.group
-        )
-        self._add(
-            program, "embed", _each_row,
-            self.step, table.buffer, table.width, *self._rotation(EMBEDDING), self._residual,
-            len(turns), self._runtime.upload(turns), magnitude, self._scratch["angles"],
+        arguments = (
+            self.step, table.buffer if table else None, self._shape.width, *self._rotation(EMBEDDING),
+            self._residual, len(turns), self._runtime.upload(turns), magnitude, self._scratch["angles"],
         )  # fmt: skip
+        tiles = (
+            table.format if table and table.format else TileFormat.of(self._model.tensors[EMBEDDING].packing)
+        )
+        self._add(self.operations.embed(tiles, arguments))
 
     def _keep_only_outputs(self) -> None:
-        self._launches = self.head
-        residual, self._residual = self._residual, self._scratch["gathered"]
-        arguments = self.step, residual, self._shape.width, self._residual
-        self._add(self._row_kernels, "gather_outputs", _each_row, *arguments)
+        self._launches, self._residual, width = self.head, self._scratch["gathered"], self._shape.width
+        self._add(
+            self.operations.rowwise(
+                "gather_outputs", width, (self.step, self.residual, width, self._residual)
+            )
+        )
 
     def _norm(self, weights: str, matrix: str) -> None:
-        self._add(
-            self._row_kernels, "norm", _each_row,
-            self._residual, self._shape.width, self._floats(weights), self._shape.epsilon,
-            self._scratch["values"], *self._feeding(matrix),
-        )  # fmt: skip
+        width, epsilon = self._shape.width, self._shape.epsilon
+        arguments = self._residual, width, self._floats(weights), epsilon, self._scratch["values"]
+        self._add(self.operations.rowwise("norm", width, (*arguments, *self._feeding(matrix))))
 
     def _quantize(self, matrix: str) -> None:
-        arguments = self._scratch["values"], self._model.tensors[matrix].shape[1], *self._feeding(matrix)
-        self._add(self._row_kernels, "quantize", _each_row, *arguments)
+        width = self._model.tensors[matrix].shape[1]
+        self._add(
+            self.operations.rowwise(
+                "quantize", width, (self._scratch["values"], width, *self._feeding(matrix))
+            )
+        )
 
     def _multiply(self, matrix: Matrix, store: _Store, out: cl.Buffer, column: int, stride: int) -> None:
         self.bytes_read_a_token += matrix.buffer.size
-        runtime = self._runtime
-        if not matrix.format:
+        weights, to = (matrix.buffer, matrix.width), (out, column, stride)
+        if matrix.format:
+            arguments = (
+                self.step,
+                int(self._launches is self.head),
+                *weights,
+                self._scratch["blocks"],
+                store,
+                *to,
+            )
+            self._add(self.operations.product(matrix.format, matrix.rows, arguments))
+        else:
             self._add(
-                runtime.program("matmul_floats", OUTPUTS=FLOAT_OUTPUTS), "matmul_floats",
-                lambda counts: (counts.rows, matrix.rows // FLOAT_OUTPUTS),
-                matrix.buffer, matrix.width, self._scratch["values"], out, column, stride,
-            )  # fmt: skip
-            return
-        program = runtime.program(
-            "tiles", "activations", "matmul",
-            BITS=matrix.format.bits, GROUP=matrix.format.group, VECTORS=runtime.kernels.vectors,
-        )  # fmt: skip
-        rows_an_item = self._plan.step_rows if runtime.device.is_cpu else runtime.kernels.row_group
-        self._add(
-            program, "matmul", lambda counts: (matrix.rows // TILE, divide_up(counts.rows, rows_an_item)),
-            self.step, int(self._launches is self.head), matrix.buffer, matrix.width,
-            self._scratch["blocks"], store, out, column, stride,
-        )  # fmt: skip
+                self.operations.float_product(
+                    matrix.rows, (self.step, *weights, self._scratch["values"], *to)
+                )
+            )
 
     def _project_input(self, prefix: str, *parts: str) -> list[int]:
         """Norm the residual and multiply it into `projected`. Returns each part's first column."""
@@ -201,61 +205,44 @@ class Graph:
         self._add_to_residual(down)
 
     def _deltanet(self, prefix: str, delta: DeltaNet) -> None:
-        runtime, scratch, epsilon = self._runtime, self._scratch, self._shape.epsilon
-        projected = scratch["projected"], self._stride
-        columns = 4 * runtime.kernels.lanes
-        program = runtime.program(
-            "activations", "deltanet", HEAD=delta.head_size, TAPS=delta.taps, STATE_COLUMNS=columns
+        operations, scratch, epsilon = self.operations, self._scratch, self._shape.epsilon
+        projected, mixed, recalled = (
+            (scratch["projected"], self._stride),
+            scratch["mixed"],
+            scratch["recalled"],
         )
         state, history = (self._remember(False, size) for size in layout.layer_state_bytes(self._shape))
         _, gate, alpha, beta = self._project_input(prefix, "attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta")
+        taps, rates, biases, norm = (
+            self._floats(f"{prefix}ssm_{name}") for name in ("conv1d.weight", "a", "dt.bias", "norm.weight")
+        )
         self._add(
-            program, "convolve", lambda counts: (delta.channels // delta.head_size, counts.spans),
-            self.step, *projected, self._floats(prefix + "ssm_conv1d.weight"), history,
-            delta.key_heads, epsilon, scratch["mixed"],
-        )  # fmt: skip
-        self._add(
-            program, "recur", lambda counts: (delta.value_width // columns, counts.spans),
-            self.step, scratch["mixed"], delta.key_heads, *projected, alpha, beta,
-            self._floats(prefix + "ssm_a"), self._floats(prefix + "ssm_dt.bias"), state, scratch["recalled"],
-        )  # fmt: skip
+            operations.convolve((self.step, *projected, taps, history, delta.key_heads, epsilon, mixed))
+        )
+        gates = *projected, alpha, beta, rates, biases
+        self._add(operations.recur((self.step, mixed, delta.key_heads, *gates, state, recalled)))
         output, rotation = prefix + "ssm_out.weight", self._model.rotation
-        grouped = rotation and rotation.grouped_values and self._model.is_rotated(output)
-        self._add(
-            program, "gate_heads", _each_row,
-            scratch["recalled"], delta.value_heads, self._floats(prefix + "ssm_norm.weight"), epsilon,
-            *projected, gate, delta.key_heads if grouped else 1, scratch["values"], *self._feeding(output),
-        )  # fmt: skip
+        groups = (
+            delta.key_heads if rotation and rotation.grouped_values and self._model.is_rotated(output) else 1
+        )
+        heads = recalled, delta.value_heads, norm, epsilon, *projected, gate, groups
+        self._add(operations.gate_heads((*heads, scratch["values"], *self._feeding(output))))
         self._add_to_residual(output)
 
     def _attention(self, prefix: str) -> None:
-        runtime, scratch, attention = self._runtime, self._scratch, self._shape.attention
-        queries = scratch["projected"], self._stride, attention.query_step
-        rows_an_item = 8 if runtime.device.is_cpu else 1
-        program = runtime.program(
-            "activations", "attention",
-            HEAD=attention.head_size, SHARING=attention.heads // attention.kv_heads,
-            SPLITS=SPLITS, ATTENTION_ROWS=rows_an_item,
-        )  # fmt: skip
+        operations, scratch, attention = self.operations, self._scratch, self._shape.attention
+        queries, partials = (scratch["projected"], self._stride, attention.query_step), scratch["partials"]
         pages = self._remember(True, layout.layer_page_bytes(self._shape))
         _, key, value = self._project_input(prefix, "attn_q", "attn_k", "attn_v")
         norms = [
             self._floats(f"{prefix}attn_{part}_norm.weight") if attention.normed else None for part in "qk"
         ]
+        rope = scratch["angles"], attention.rope_dims // 2
         self._add(
-            program, "store_kv", lambda counts: (counts.rows, attention.kv_heads),
-            self.step, *queries, key, value, *norms, self._shape.epsilon,
-            scratch["angles"], attention.rope_dims // 2, pages,
-        )  # fmt: skip
-        self._add(
-            program, "attend",
-            lambda counts: (divide_up(counts.rows, rows_an_item), attention.kv_heads * SPLITS),
-            self.step, *queries, pages, scratch["partials"],
-        )  # fmt: skip
+            operations.store_kv((self.step, *queries, key, value, *norms, self._shape.epsilon, *rope, pages))
+        )
+        self._add(operations.attend((self.step, *queries, pages, partials)))
         output = prefix + "attn_output.weight"
-        self._add(
-            program, "merge_heads", _each_row,
-            self.step, scratch["partials"], attention.heads, *queries,
-            scratch["values"], *self._feeding(output),
-        )  # fmt: skip
+        heads = self.step, partials, attention.heads, *queries
+        self._add(operations.merge_heads((*heads, scratch["values"], *self._feeding(output))))
         self._add_to_residual(output)

@@ -1,6 +1,7 @@
 """The kernel sets, and which of them a device can run."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from bonsai.device import pocl
 from bonsai.device.discovery import Device
@@ -8,7 +9,9 @@ from bonsai.errors import BonsaiError
 
 
 @dataclass(frozen=True)
-class KernelSet:
+class SimdSet:
+    """A work-item computes on vectors, and needs no others."""
+
     name: str
     lanes: int  # floats in a vector
     row_group: int  # rows that share one pass over a tile's weights
@@ -16,38 +19,112 @@ class KernelSet:
     macros: tuple[str, ...] = ()
     cpu_flags: frozenset[str] = frozenset()
 
-    def obstacle(self, device: Device) -> str | None:
-        """Why the device cannot run this set, if it cannot."""
-        if not self.cpu_flags:
-            return None
-        if not pocl.is_pocl_cpu(device.handle):
-            return "it needs a CPU driven by PoCL"
-        if missing := self.cpu_flags - pocl.cpu_flags():
-            return f"the CPU lacks {', '.join(sorted(missing))}"
-        return None
+    @property
+    def label(self) -> str:
+        return self.name
 
+
+@dataclass(frozen=True)
+class Products:
+    file: str  # of kernels_cl/gpu
+    team: int  # work-items that share a tile
+    options: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """How the products divide their work. None of it changes a bit of their results."""
+
+    few_teams: int = 8
+    few_depth: int = 3
+    few_up_to: int = 24  # rows
+    many_rows: int = 16
+    many_teams: int = 8
+
+
+@dataclass(frozen=True)
+class GpuSet:
+    """Work-groups and local memory."""
+
+    name: str
+    label: str  # tells the variants of one name apart
+    few: Products
+    many: Products
+    tuning: Tuning
+    macros: tuple[str, ...] = ()
+    row_group: int = 32
+
+    def emulated(self) -> "GpuSet":
+        many = replace(self.many, options=())
+        return replace(self, label=f"{self.label} (emulated)", many=many, macros=(*self.macros, "EMULATED"))
+
+
+KernelSet = SimdSet | GpuSet
 
 _AVX2 = frozenset({"avx2", "fma", "f16c"})
-# Fastest first.
-KERNEL_SETS = (
-    KernelSet("vnni512", 16, 6, 2, ("X86", "VNNI_EVEX"), _AVX2 | {"avx512bw", "avx512_vnni"}),
-    KernelSet("vnni", 8, 4, 2, ("X86", "VNNI_VEX"), _AVX2 | {"avx_vnni"}),
-    KernelSet("avx2", 8, 4, 2, ("X86", "AVX2"), _AVX2),
-    KernelSet("plain", 8, 2, 1),
+_X86_SETS = (
+    SimdSet("vnni512", 16, 6, 2, ("X86", "VNNI_EVEX"), _AVX2 | {"avx512bw", "avx512_vnni"}),
+    SimdSet("vnni", 8, 4, 2, ("X86", "VNNI_VEX"), _AVX2 | {"avx_vnni"}),
+    SimdSet("avx2", 8, 4, 2, ("X86", "AVX2"), _AVX2),
 )
+PLAIN = SimdSet("plain", 8, 2, 1)
+
+_DOT = Products("dot", 16)
+_MORE_REGISTERS = ("-cl-intel-256-GRF-per-thread",)
+XMX16 = GpuSet(
+    "xmx16",
+    "xmx16",
+    Products("xmx", 16),
+    Products("xmx", 16, _MORE_REGISTERS),
+    Tuning(many_rows=32),
+    ("XMX",),
+)
+XMX8 = GpuSet("xmx8", "xmx8", Products("xmx", 8), Products("xmx", 8, _MORE_REGISTERS), Tuning(), ("XMX",))
+GPU = GpuSet("gpu", "gpu", _DOT, _DOT, Tuning())
+GPU_DP4A = GpuSet("gpu", "gpu with dp4a", _DOT, _DOT, Tuning(few_teams=16), ("NVIDIA",))
+GPU_MMA = replace(
+    GPU_DP4A,
+    label="gpu with mma.sync",
+    many=Products("mma", 32),
+    tuning=Tuning(few_teams=16, few_up_to=8, many_rows=32, many_teams=4),
+)
+NAMES = tuple(each.name for each in (XMX16, XMX8, GPU, *_X86_SETS, PLAIN))
 
 
-def choose_kernel_set(device: Device, name: str) -> tuple[KernelSet, dict[str, str]]:
-    """The set to use, and why each faster one is off."""
-    names = [kernels.name for kernels in KERNEL_SETS]
-    if name not in ("auto", *names):
-        raise BonsaiError(f"there is no kernel set {name!r}; choose from auto, {', '.join(names)}")
-    passed_over = {}
-    for kernels in KERNEL_SETS:
-        obstacle = kernels.obstacle(device)
-        if name in ("auto", kernels.name) and not obstacle:
-            break
-        if name == kernels.name:
-            raise BonsaiError(f"the kernel set {name} cannot run on {device.name}: {obstacle}")
-        passed_over[kernels.name] = obstacle or f"{name} was asked for"
-    return kernels, passed_over
+def candidates(device: Device, name: str) -> Iterator[tuple[KernelSet, str | None]]:
+    """The sets that `name` may mean, fastest first, each with why the device cannot run it."""
+    if name not in ("auto", *NAMES):
+        raise BonsaiError(f"there is no kernel set {name!r}; choose from auto, {', '.join(NAMES)}")
+    for kernels, obstacle in _all_sets(device):
+        suits = kernels is PLAIN or isinstance(kernels, SimdSet) == device.is_cpu
+        if name == kernels.name or (name == "auto" and suits):
+            yield kernels, obstacle
+
+
+def _all_sets(device: Device) -> Iterator[tuple[KernelSet, str | None]]:
+    for matrix in (XMX16, XMX8):
+        yield matrix.emulated() if device.is_cpu else matrix, _matrix_obstacle(device, matrix.few.team)
+    if capability := device.nvidia_capability:
+        for kernels, needed in ((GPU_MMA, (8, 0)), (GPU_DP4A, (6, 1))):
+            yield (
+                kernels,
+                None if capability >= needed else "it needs compute capability {}.{}".format(*needed),
+            )
+    yield GPU, None
+    for x86 in _X86_SETS:
+        if not pocl.is_pocl_cpu(device.handle):
+            yield x86, "it needs a CPU driven by PoCL"
+        else:
+            missing = x86.cpu_flags - pocl.cpu_flags()
+            yield x86, f"the CPU lacks {', '.join(sorted(missing))}" if missing else None
+    yield PLAIN, None
+
+
+def _matrix_obstacle(device: Device, size: int) -> str | None:
+    if device.is_cpu:
+        return None if size in device.sub_group_sizes else "emulating it needs Intel's CPU runtime"
+    if "cl_intel_subgroup_matrix_multiply_accumulate" not in device.extensions:
+        return "the device has no XMX matrix engines"
+    # A kernel of the wrong size may build without a warning, and then not use them.
+    own = min(device.sub_group_sizes, default=0)
+    return None if own == size else f"the device's matrix engines are {own} wide"

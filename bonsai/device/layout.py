@@ -1,6 +1,7 @@
 """Sizes that the host and the kernels agree on, and the bytes that follow from them."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from bonsai.weights.model import Shape
 from bonsai.weights.tensor import Q1_0, Packing
@@ -8,7 +9,8 @@ from bonsai.weights.tensor import Q1_0, Packing
 PAGE = 32  # tokens in a page of KV
 TILE = 32  # output rows in a tile of weights
 STRIP = 16  # half a tile: the unit in which tensors are stacked or interleaved
-SPLITS = 4  # parts in which attention reduces a context
+ROW_PADDING = 64  # a product may read quantised rows up to a multiple of this
+RUN_LOGITS = 1024  # that one work-group looks through for the likeliest
 FLOAT_OUTPUTS = 4  # outputs of a float matrix that one work-item makes
 
 
@@ -31,6 +33,10 @@ class TileFormat:
             return TileFormat(8, 32)
         return TileFormat(1 if packing == Q1_0 else 2, packing.block_weights)
 
+    @property
+    def constants(self) -> dict[str, Any]:
+        return {"BITS": self.bits, "GROUP": self.group}
+
     def with_merged_groups(self) -> "TileFormat":
         return replace(self, group=2 * self.group)
 
@@ -49,12 +55,16 @@ def layer_state_bytes(shape: Shape) -> tuple[int, int]:
     return delta.value_width * delta.head_size * 4, (delta.taps - 1) * delta.channels * 4
 
 
-def page_bytes(shape: Shape) -> int:
-    return shape.attention_layers * layer_page_bytes(shape)
+def page_bytes(shape: Shape, layers: range | None = None) -> int:
+    return sum(
+        layer_page_bytes(shape) for layer in layers or range(shape.layers) if not shape.deltanet_at(layer)
+    )
 
 
-def slot_bytes(shape: Shape) -> int:
-    return (shape.layers - shape.attention_layers) * sum(layer_state_bytes(shape))
+def slot_bytes(shape: Shape, layers: range | None = None) -> int:
+    return sum(
+        sum(layer_state_bytes(shape)) for layer in layers or range(shape.layers) if shape.deltanet_at(layer)
+    )
 
 
 def projected_width(shape: Shape) -> int:
@@ -66,7 +76,7 @@ def projected_width(shape: Shape) -> int:
     return round_up(columns, TILE) + 4 * TILE
 
 
-def scratch_bytes(shape: Shape, rows: int, outputs: int) -> dict[str, int]:
+def scratch_bytes(shape: Shape, rows: int, outputs: int, partial_places: int) -> dict[str, int]:
     """The buffers that all layers share, for steps of up to `rows` rows."""
     attention, delta = shape.attention, shape.deltanet
     value_width = delta.value_width if delta else 0
@@ -76,13 +86,15 @@ def scratch_bytes(shape: Shape, rows: int, outputs: int) -> dict[str, int]:
         "angles": attention.rope_dims,
         "values": widest,  # what the next product takes
         "rotated": widest,
-        "blocks": widest // 32 * 10,
         "projected": projected_width(shape),
         "mixed": delta.channels if delta else 0,
         "recalled": value_width,
-        "partials": SPLITS * attention.heads * (attention.head_size + 16),
     }
     return {name: 4 * rows * floats for name, floats in floats_a_row.items()} | {
+        "blocks": round_up(rows, ROW_PADDING) * widest // 32 * 40,
+        "partials": 4 * partial_places * attention.heads * (attention.head_size + 16),
+        "runs": 272 * outputs * divide_up(shape.vocabulary, RUN_LOGITS),
+        "picked": 260 * outputs,
         "gathered": 4 * outputs * shape.width,
         "logits": 4 * outputs * round_up(shape.vocabulary, TILE),
     }

@@ -7,8 +7,8 @@ import numpy as np
 import pyopencl as cl
 
 from bonsai.device.layout import FLOAT_OUTPUTS, STRIP, TILE, TileFormat, divide_up
-from bonsai.device.runtime import BoundKernel, Runtime
-from bonsai.errors import BonsaiError, ModelFileError
+from bonsai.device.runtime import Runtime
+from bonsai.errors import ModelFileError
 from bonsai.weights.tensor import Q2_0_G64, Tensor
 
 _STAGING_BYTES = 16 << 20
@@ -65,20 +65,16 @@ class TensorLoader:
         strips[-1] += sum(strips) % (TILE // STRIP)
         rows, step = sum(strips) * STRIP, len(tensors) if interleave else 1
         firsts = [index if interleave else sum(strips[:index]) for index in range(len(tensors))]
-        size = tile_format.matrix_bytes(rows, width)
-        if size > runtime.device.largest_buffer:
-            raise BonsaiError(f"{tensors[0].name} is larger than the largest buffer of {runtime.device.name}")
-        buffer = runtime.allocate(size)
+        buffer = runtime.allocate(tile_format.matrix_bytes(rows, width))
         faults = np.zeros(2, np.int32)
         device_faults = runtime.upload(faults)
         for tensor, first, count in zip(tensors, firsts, strips, strict=True):
             program = runtime.program(
                 "tiles",
                 "repack",
-                BITS=tile_format.bits,
-                GROUP=tile_format.group,
+                options=(),
                 ROW_GROUP_BYTES=tensor.packing.bytes_for(tile_format.group),
-                **{tensor.packing.name: 1},
+                **tile_format.constants | {tensor.packing.name: 1},
             )
             row_bytes = tensor.packing.bytes_for(width)
             strips_at_once = _STAGING_BYTES // (STRIP * row_bytes)
@@ -86,14 +82,12 @@ class TensorLoader:
                 taken = min(strips_at_once, count - strip)
                 real_rows = min(taken * STRIP, tensor.shape[0] - strip * STRIP)
                 if real_rows > 0:
-                    runtime.write(
-                        self._staging, tensor.read(strip * STRIP * row_bytes, real_rows * row_bytes)
-                    )
+                    data = tensor.read(strip * STRIP * row_bytes, real_rows * row_bytes)
+                    runtime.write(self._staging, data).wait()
                 arguments = self._staging, real_rows, buffer, first + strip * step, step, device_faults
-                BoundKernel(runtime, program, "repack", *arguments).launch(
-                    (width // tile_format.group, taken)
-                )
-            runtime.read(device_faults, faults)
+                kernel = runtime.bind(program, "repack", arguments)
+                runtime.launch([kernel.over_items(width // tile_format.group, taken)])
+            runtime.read(device_faults, faults).wait()
             unused_code, unequal_halves = faults
             if unused_code:
                 raise ModelFileError(

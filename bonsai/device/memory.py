@@ -1,32 +1,28 @@
 """The memory plan: every byte on the device is counted before the model loads."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
-from bonsai.device import layout
+from bonsai.device import gpu, layout, simd
+from bonsai.device.kernel_sets import GpuSet, KernelSet
 from bonsai.device.layout import PAGE, TileFormat, divide_up
+from bonsai.device.plan import MemoryPlan
 from bonsai.errors import BonsaiError
-from bonsai.weights.model import Model, is_matrix
+from bonsai.weights.model import EMBEDDING, GATES, Model, Shape, is_matrix
 
 _WANTED_CONTEXT = 32768  # slots give way until a context this long fits
 _MOST_SLOTS = 8
 
 
 @dataclass(frozen=True)
-class MemoryPlan:
-    context: int
-    slots: int  # requests that are admitted at once
-    states: int  # the slots, and room for reads that are parked
-    pages: int  # shared by all
-    step_rows: int
-    weight_bytes: int
-    scratch_bytes: int
-    state_bytes: int
-    kv_bytes: int
+class Room:
+    """What one device offers."""
 
-    @property
-    def total_bytes(self) -> int:
-        return self.weight_bytes + self.scratch_bytes + self.state_bytes + self.kv_bytes
+    budget: int
+    largest_buffer: int
+    kernels: KernelSet
 
 
 def gigabytes(size: float) -> str:
@@ -36,62 +32,98 @@ def gigabytes(size: float) -> str:
 def stays_float(model: Model, name: str) -> bool:
     """Small float tensors keep their precision; all else becomes tiles."""
     tensor = model.tensors[name]
-    small = not is_matrix(name, tensor.shape) or name.endswith(("ssm_alpha.weight", "ssm_beta.weight"))
-    return small and tensor.packing.is_float
+    return tensor.packing.is_float and (not is_matrix(name, tensor.shape) or name.endswith(GATES))
 
 
-def weight_bytes(model: Model) -> int:
+def scratch_bytes(shape: Shape, kernels: KernelSet, rows: int, states: int) -> dict[str, int]:
+    places = (gpu if isinstance(kernels, GpuSet) else simd).partial_places(rows, states)
+    return layout.scratch_bytes(shape, rows, states, places)
+
+
+def weight_bytes(model: Model, layers: range | None = None) -> int:
+    layers = layers or range(model.shape.layers)
+    prefixes = tuple(f"blk.{layer}." for layer in layers)
+    names = {name for name in model.tensors if name.startswith(prefixes)}
+    if layers.start == 0:
+        names.add(EMBEDDING)
+    if layers.stop == model.shape.layers:
+        names |= {"output_norm.weight", model.output_name}
     return sum(
-        4 * math.prod(tensor.shape)
+        4 * math.prod(model.tensors[name].shape)
         if stays_float(model, name)
-        else TileFormat.of(tensor.packing).matrix_bytes(*tensor.shape)
-        for name, tensor in model.tensors.items()
+        else TileFormat.of(model.tensors[name].packing).matrix_bytes(*model.tensors[name].shape)
+        for name in names
     )
+
+
+def _divide_layers(model: Model, budgets: Sequence[int], pages: int) -> tuple[range, ...]:
+    """In proportion to the budgets, and at least a layer each."""
+    shape, cuts = model.shape, [0]
+    if len(budgets) > shape.layers:
+        raise BonsaiError(f"{shape.layers} layers cannot be split over {len(budgets)} devices")
+    singles = [range(layer, layer + 1) for layer in range(shape.layers)]
+    costs = (weight_bytes(model, one) + pages * layout.page_bytes(shape, one) for one in singles)
+    before = [0, *accumulate(costs)]
+    for later, reached in zip(range(len(budgets) - 1, 0, -1), accumulate(budgets), strict=False):
+        goal = before[-1] * reached / max(sum(budgets), 1)
+        cuts.append(
+            min((abs(before[cut] - goal), cut) for cut in range(cuts[-1] + 1, shape.layers - later + 1))[1]
+        )
+    return tuple(range(*ends) for ends in pairwise([*cuts, shape.layers]))
 
 
 def plan_memory(
     model: Model,
+    rooms: Sequence[Room],
     *,
-    budget: int,
-    largest_buffer: int,
     context: int | None,
     slots: int | None,
     parking: int,
     chunk: int,
     pinned_pages: int = 0,
 ) -> MemoryPlan:
-    """Fit `context` and `slots`, or choose those that are None."""
+    """Fit `context` and `slots`, or choose those that are None. Every device has every slot and page."""
     shape = model.shape
     if context and context > shape.context:
         raise BonsaiError(f"a context of {context:,} is more than the model's {shape.context:,} tokens")
-    weights = weight_bytes(model)
-    page_bytes = layout.page_bytes(shape)
-    most_pages = largest_buffer // layout.layer_page_bytes(shape) - pinned_pages
+    wanted = divide_up(context or min(_WANTED_CONTEXT, shape.context), PAGE)
+    split = _divide_layers(model, [room.budget for room in rooms], wanted)
+    weights = [weight_bytes(model, layers) for layers in split]
+    most_pages = min(room.largest_buffer for room in rooms) // layout.layer_page_bytes(shape) - pinned_pages
 
-    def plan(context: int, slots: int, pages: int) -> MemoryPlan:
-        states, pages = slots + parking, pages + pinned_pages
-        rows = chunk + states
-        scratch = sum(layout.scratch_bytes(shape, rows, states).values())
-        state = states * layout.slot_bytes(shape)
-        return MemoryPlan(context, slots, states, pages, rows, weights, scratch, state, pages * page_bytes)
+    def costs(index: int, slots: int, pages: int) -> tuple[int, int, int, int]:
+        states, layers = slots + parking, split[index]
+        scratch = sum(scratch_bytes(shape, rooms[index].kernels, chunk + states, states).values())
+        kv = (pages + pinned_pages) * layout.page_bytes(shape, layers)
+        return weights[index], scratch, states * layout.slot_bytes(shape, layers), kv
 
     def pages_beside(slots: int) -> int:
-        return min(most_pages, (budget - plan(0, slots, 0).total_bytes) // max(page_bytes, 1))
+        spare = [room.budget - sum(costs(index, slots, 0)) for index, room in enumerate(rooms)]
+        fitting = (
+            size // max(layout.page_bytes(shape, layers), 1)
+            for size, layers in zip(spare, split, strict=True)
+        )
+        return min(most_pages, *fitting)
 
     if slots is None:
-        wanted = divide_up(context or min(_WANTED_CONTEXT, shape.context), PAGE)
         slots = next((count for count in range(_MOST_SLOTS, 1, -1) if pages_beside(count) >= wanted), 1)
-    pages = pages_beside(slots)
-    least_pages = divide_up(context or 1, PAGE)
+    pages, least_pages = pages_beside(slots), divide_up(context or 1, PAGE)
     if least_pages > most_pages:
         raise BonsaiError(f"the device's largest buffer holds a context of {most_pages * PAGE:,} at most")
     if pages < least_pages:
-        needed = plan(0, slots, least_pages).total_bytes
+        short = sum(
+            max(sum(costs(index, slots, least_pages)) - room.budget, 0) for index, room in enumerate(rooms)
+        )
         alone = pages_beside(1) * PAGE
-        advice = f"one slot fits a context of up to {alone:,}" if alone > 0 else "try a smaller model"
+        advice = f"one slot fits a context of up to {alone:,}"
+        if alone <= 0:
+            advice = "try a smaller model, or split it over devices with --device 0,1"
+        available = gigabytes(sum(room.budget for room in rooms))
         raise BonsaiError(
-            f"{model.path.name} needs {gigabytes(needed)} here, {gigabytes(needed - budget)} more "
-            f"than the {gigabytes(budget)} available; {advice}"
+            f"{model.path.name} needs {gigabytes(short)} more than the {available} available; {advice}"
         )
     context = context or min(shape.context, pages * PAGE)
-    return plan(context, slots, min(pages, (slots + parking) * divide_up(context, PAGE)))
+    states = slots + parking
+    pages = min(pages, states * divide_up(context, PAGE))
+    totals = map(sum, zip(*(costs(index, slots, pages) for index in range(len(rooms))), strict=True))
+    return MemoryPlan(context, slots, states, pages + pinned_pages, chunk + states, split, *totals)

@@ -3,7 +3,7 @@
 import warnings
 from functools import cache
 from importlib import resources
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pyopencl as cl
@@ -13,10 +13,17 @@ from bonsai.device import pocl
 from bonsai.device.discovery import Device
 from bonsai.device.kernel_sets import KernelSet
 from bonsai.device.layout import PAGE, TILE
-from bonsai.errors import BonsaiError
+from bonsai.errors import BonsaiError, KernelError
 
 Argument = cl.Buffer | int | float | None
 _HOST_ALIGNMENT = 4096
+
+
+class Dispatch(NamedTuple):
+    kernel: cl.Kernel
+    items: tuple[int, ...]
+    group: tuple[int, ...] | None
+    offset: tuple[int, ...] | None = None
 
 
 @cache
@@ -25,18 +32,57 @@ def _context(device: Device) -> cl.Context:
     return cl.Context([device.handle])
 
 
+def source_of(files: tuple[str, ...]) -> str:
+    folder = resources.files("bonsai.kernels_cl")
+    return "\n".join(folder.joinpath(f"{name}.cl").read_text("utf-8") for name in files)
+
+
 @cache
 def _program(device: Device, files: tuple[str, ...], options: tuple[str, ...]) -> cl.Program:
-    folder = resources.files("bonsai.kernels_cl")
-    source = "\n".join((folder / f"{name}.cl").read_text("utf-8") for name in files)
     with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
         try:
-            return cast(cl.Program, cl.Program(_context(device), source).build(list(options)))
+            return cast(cl.Program, cl.Program(_context(device), source_of(files)).build(list(options)))
         except cl.Error as error:
-            raise BonsaiError(
-                f"{device.driver} could not build {files[-1]}.cl for {device.name}; "
-                f"try a newer driver, or another --device or --kernels.\n{error}"
-            ) from None
+            raise KernelError(f"{device.driver} could not build {files[-1]}.cl:\n{error}") from None
+
+
+class BoundKernel:
+    """A kernel with its arguments set once, which makes a launch some twenty times cheaper."""
+
+    def __init__(
+        self, device: Device, program: cl.Program, name: str, arguments: tuple[Argument, ...]
+    ) -> None:
+        self._device = device
+        self._arguments = arguments  # a kernel does not keep its buffers alive
+        self._kernel = kernel = cl.Kernel(program, name)
+        for index, argument in enumerate(arguments):
+            if isinstance(argument, int):
+                kernel.set_arg(index, np.int32(argument))
+            elif isinstance(argument, float):
+                kernel.set_arg(index, np.float32(argument))
+            else:
+                kernel.set_arg(index, argument)
+        info, handle = cl.kernel_work_group_info, device.handle
+        self._group_size = kernel.get_work_group_info(info.COMPILE_WORK_GROUP_SIZE, handle)[0]
+        for what, needed, limit in (
+            (
+                "bytes of local memory",
+                kernel.get_work_group_info(info.LOCAL_MEM_SIZE, handle),
+                device.local_memory,
+            ),
+            ("work-items in a group", self._group_size, handle.max_work_group_size),
+        ):
+            if needed > limit:
+                raise KernelError(f"{name} needs {needed:,} {what}, and the device has {limit:,}")
+
+    def over_items(self, first: int, second: int) -> Dispatch:
+        # PoCL compiles a kernel anew for each work-group size, and a CPU gains nothing from one.
+        return Dispatch(self._kernel, (first, second), (1, 1) if self._device.is_cpu else None)
+
+    def over_groups(self, first: int, second: int, third: int = 1, last_from: int = 0) -> Dispatch:
+        """For a kernel that states its work-group's size."""
+        size, offset = self._group_size, (0, 0, last_from) if last_from else None
+        return Dispatch(self._kernel, (first * size, second, third), (size, 1, 1), offset)
 
 
 class Runtime:
@@ -46,17 +92,24 @@ class Runtime:
         self._context = _context(device)
         self.queue = cl.CommandQueue(self._context)
 
-    def program(self, *files: str, **constants: int) -> cl.Program:
+    def program(self, *files: str, options: tuple[str, ...] = (), **constants: Any) -> cl.Program:
         """The named files of kernels_cl, after common.cl, built once for these constants."""
-        constants |= {"LANES": self.kernels.lanes, "ROW_GROUP": self.kernels.row_group}
-        constants |= {"PAGE": PAGE, "TILE": TILE}
-        constants |= dict.fromkeys(self.kernels.macros + ("CPU",) * self.device.is_cpu, 1)
-        # Decaying state drifts into denormals, which some CPUs handle a hundred times slower.
-        options = ["-cl-denorms-are-zero", *(f"-D{name}={value}" for name, value in constants.items())]
-        return _program(self.device, ("common", *files), tuple(options))
+        return _program(self.device, *recipe(self.kernels, files, options, constants))
+
+    def bind(self, program: cl.Program, name: str, arguments: tuple[Argument, ...]) -> BoundKernel:
+        return BoundKernel(self.device, program, name, arguments)
+
+    def launch(self, dispatches: list[Dispatch]) -> None:
+        enqueue, queue = cl.enqueue_nd_range_kernel, self.queue
+        for dispatch in dispatches:
+            enqueue(queue, *dispatch)
 
     def allocate(self, size: int) -> cl.Buffer:
         size = max(size, 1)
+        if size > (limit := self.device.largest_buffer):
+            raise BonsaiError(
+                f"{self.device.name} takes buffers of up to {limit:,} bytes, and one needs {size:,}"
+            )
         if not self.device.is_cpu:
             return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
         # numpy asks for huge pages, which the CPU drivers do not.
@@ -67,35 +120,23 @@ class Runtime:
 
     def upload(self, values: NDArray[Any]) -> cl.Buffer:
         buffer = self.allocate(values.nbytes)
-        self.write(buffer, values)
+        self.write(buffer, np.ascontiguousarray(values)).wait()
         return buffer
 
-    def write(self, buffer: cl.Buffer, values: NDArray[Any]) -> None:
-        cl.enqueue_copy(self.queue, buffer, np.ascontiguousarray(values))
+    # Keep these events until they are done: dropping one waits for it, with the GIL held.
 
-    def read(self, buffer: cl.Buffer, into: NDArray[Any]) -> None:
-        """Waits for all that is queued."""
-        cl.enqueue_copy(self.queue, into, buffer)
+    def write(self, buffer: cl.Buffer, values: NDArray[Any], offset: int = 0) -> cl.Event:
+        return cl.enqueue_copy(self.queue, buffer, values, dst_offset=offset, is_blocking=False)
+
+    def read(self, buffer: cl.Buffer, into: NDArray[Any], offset: int = 0) -> cl.Event:
+        return cl.enqueue_copy(self.queue, into, buffer, src_offset=offset, is_blocking=False)
 
 
-class BoundKernel:
-    """A kernel with its arguments set once, which makes a launch some twenty times cheaper."""
-
-    def __init__(self, runtime: Runtime, program: cl.Program, name: str, *arguments: Argument) -> None:
-        self.name = name
-        self._queue = runtime.queue
-        self._one_item_groups = runtime.device.is_cpu
-        self._arguments = arguments  # a kernel does not keep its buffers alive
-        self._kernel = cl.Kernel(program, name)
-        for index, argument in enumerate(arguments):
-            if isinstance(argument, int):
-                self._kernel.set_arg(index, np.int32(argument))
-            elif isinstance(argument, float):
-                self._kernel.set_arg(index, np.float32(argument))
-            else:
-                self._kernel.set_arg(index, argument)
-
-    def launch(self, grid: tuple[int, int]) -> None:
-        # PoCL compiles a kernel anew for each work-group size, and a CPU gains nothing from one.
-        group = (1, 1) if self._one_item_groups else None
-        cl.enqueue_nd_range_kernel(self._queue, self._kernel, grid, group)
+def recipe(
+    kernels: KernelSet, files: tuple[str, ...], options: tuple[str, ...], constants: dict[str, int]
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """A program's files and build options."""
+    constants = constants | {"PAGE": PAGE, "TILE": TILE} | dict.fromkeys(kernels.macros, 1)
+    # Decaying state drifts into denormals, which some CPUs handle a hundred times slower.
+    defines = (f"-D{name}={value}" for name, value in constants.items())
+    return ("common", *files), ("-cl-denorms-are-zero", *options, *defines)

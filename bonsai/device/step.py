@@ -7,9 +7,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bonsai.device.layout import PAGE, divide_up
-from bonsai.device.memory import MemoryPlan
+from bonsai.device.plan import MemoryPlan
 
-_HEADER_INTS = 4
+_HEADER_INTS = _ROW_INTS = 4
+KEPT = 32
+LIKELIEST = np.dtype([("ids", np.int32, KEPT), ("logits", np.float32, KEPT), ("log_total", np.float32)])
+
+
+@dataclass(frozen=True)
+class Likeliest:
+    """A row's KEPT likeliest tokens, best first. `log_total` is not finite unless all its logits are."""
+
+    ids: NDArray[np.int32]
+    logits: NDArray[np.float32]
+    log_total: float
+
+
+Logits = NDArray[np.float32] | Likeliest
 
 
 @dataclass(frozen=True)
@@ -21,25 +35,26 @@ class Span:
     slot: int
     pages: Sequence[int]  # for every position up to the span's end
     outputs: int  # how many of its last rows want logits
+    likeliest_suffice: bool = False  # then the device may return only those
 
 
 def most_step_bytes(plan: MemoryPlan) -> int:
-    return 4 * (_HEADER_INTS + 3 * plan.step_rows + plan.states * (4 + divide_up(plan.context, PAGE)))
+    return 4 * (_HEADER_INTS + _ROW_INTS * plan.step_rows + plan.states * (4 + divide_up(plan.context, PAGE)))
 
 
 def encode_step(spans: Sequence[Span], plan: MemoryPlan, vocabulary: int) -> NDArray[np.int32]:
     row_count = sum(len(span.tokens) for span in spans)
     output_count = sum(span.outputs for span in spans)
-    spans_at = _HEADER_INTS + 3 * row_count
+    spans_at = _HEADER_INTS + _ROW_INTS * row_count
     outputs_at = spans_at + 3 * len(spans)
     pages_at = outputs_at + output_count
-    rows: list[tuple[int, int, int]] = []
+    rows: list[tuple[int, int, int, int]] = []
     places: list[int] = []
     outputs: list[int] = []
     tables = []
-    for span in spans:
+    for index, span in enumerate(spans):
         places += len(rows), len(span.tokens), span.slot
-        rows += ((token, span.position + i, pages_at) for i, token in enumerate(span.tokens))
+        rows += ((token, span.position + i, pages_at, index) for i, token in enumerate(span.tokens))
         outputs += range(len(rows) - span.outputs, len(rows))
         end = span.position + len(span.tokens)
         table = np.asarray(span.pages[: divide_up(end, PAGE)], np.int32)

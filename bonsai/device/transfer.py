@@ -22,3 +22,4 @@ class Transfer:
     size: int
     saving: bool  # from the device
     data: Bytes | None = None  # a save's is allocated when its turn comes, and stays None if that fails
+    copied: int = 0  # bytes: each device of a layer split has the next part

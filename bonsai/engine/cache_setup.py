@@ -2,6 +2,7 @@
 
 import secrets
 from importlib import resources
+from pathlib import Path
 
 import psutil
 import structlog
@@ -41,14 +42,13 @@ def pinned_prompts(config: Config, template: ChatTemplate, tokenizer: Tokenizer)
     return prompts
 
 
-def host_budgets(config: Config, model: Model, device: Device, pinned: int) -> tuple[int, int]:
+def host_budgets(config: Config, model: Model, devices: list[Device], pinned: int) -> tuple[int, int]:
     """For blocks, and for checkpoints."""
-    spare = psutil.virtual_memory().available - weight_bytes(model) * device.shares_host_memory
+    shared = all(device.shares_host_memory for device in devices)
+    spare = psutil.virtual_memory().available - weight_bytes(model) * shared
     automatic = min(int(max(spare, 0) * _SPARE_MEMORY_SHARE), _LARGEST_AUTOMATIC)
     # A device in host memory keeps blocks as well as the host could, with no copying back.
-    blocks = (
-        (0 if device.shares_host_memory else automatic) if config.cache_host is None else config.cache_host
-    )
+    blocks = (0 if shared else automatic) if config.cache_host is None else config.cache_host
     needed = pinned * (layout.slot_bytes(model.shape) + layout.page_bytes(model.shape))
     checkpoints = automatic + needed if config.checkpoint_host is None else config.checkpoint_host
     if checkpoints < needed:
@@ -71,6 +71,7 @@ def set_up_cache(
         disk_budgets=disk,
         folder=folder,
         on_disk=folder.scan() if folder else [],
+        ranks=len(forward.stages),
     )
     sizes = setup.device_budget, *host, *disk
     names = "cache_device", "cache_host", "checkpoint_host", "cache_disk", "checkpoint_disk"
@@ -81,13 +82,16 @@ def set_up_cache(
 
 def _fingerprint(model: Model, forward: Forward) -> bytes:
     """Of all that decides the stored bits: the weights, the code that runs them, and the device."""
-    device = forward.runtime.device
-    digest = xxhash.xxh3_128(
-        repr((model.shape, forward.runtime.kernels.name, device.name, device.driver)).encode()
-    )
-    for package in ("bonsai.kernels_cl", "bonsai.device", "bonsai.weights"):
-        for source in sorted(resources.files(package).iterdir(), key=lambda each: each.name):
-            digest.update(source.read_bytes() if source.is_file() else b"")
+    # For each layer, so that a split over like devices shares entries with one of them alone.
+    makers = [
+        (stage.runtime.kernels.label, stage.runtime.device.name, stage.runtime.device.driver)
+        for stage, layers in zip(forward.stages, forward.plan.layers, strict=True)
+        for _ in layers
+    ]
+    digest = xxhash.xxh3_128(repr((model.shape, makers)).encode())
+    for package, ending in (("kernels_cl", "cl"), ("device", "py"), ("weights", "py")):
+        for source in sorted(Path(str(resources.files(f"bonsai.{package}"))).rglob(f"*.{ending}")):
+            digest.update(source.read_bytes())
     with model.path.open("rb") as file, progress_bar("fingerprinting", model.path.stat().st_size) as advance:
         while data := file.read(_READ_BYTES):
             digest.update(data)

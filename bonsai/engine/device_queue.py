@@ -1,31 +1,31 @@
-"""The device actor: runs one step at a time in a thread, under a watchdog."""
+"""The device actors, one a device: each runs its stage of an order in a thread, under a watchdog."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import structlog
 import trio
 
-from bonsai.device.step import Span
-from bonsai.device.transfer import Transfer
+from bonsai.device.stage import Stage, Work
 from bonsai.engine.job import now_ms
-from bonsai.engine.loading import Loaded
 from bonsai.engine.sampling import Draw, Sampled, sample
 
 _log = structlog.get_logger()
 
 
-@dataclass(frozen=True)
-class StepOrder:
-    transfers: list[Transfer]  # done first
-    spans: list[Span]
+@dataclass
+class Order:
+    """It belongs to the device actors until the last hands it back."""
+
+    work: Work
     draws: list[Draw]  # one for each output
+    sampled: list[Sampled | None] = field(default_factory=list)
+    busy_ms: float = 0.0
 
 
 @dataclass(frozen=True)
-class StepDone:
-    sampled: list[Sampled | None]
-    elapsed_ms: float
+class OrderQueued:
+    """The first device has its commands, so the host has time for other things."""
 
 
 @dataclass(frozen=True)
@@ -33,38 +33,42 @@ class DeviceLost:
     cause: str
 
 
-def _run(loaded: Loaded, order: StepOrder) -> list[Sampled | None]:
-    for transfer in order.transfers:
-        if transfer.saving:
+def _begin(stage: Stage, order: Order, first: bool) -> None:
+    for transfer in order.work.transfers:
+        if transfer.saving and first:
             try:
                 transfer.data = np.empty(transfer.size, np.uint8)
             except MemoryError:
                 _log.warning("not cached: out of host memory", bytes=transfer.size)
-                continue
-        loaded.copy(transfer)
-    logits = loaded.step(order.spans) if order.spans else ()
-    return [sample(row, draw) for row, draw in zip(logits, order.draws, strict=True)]
+    stage.begin(order.work)
 
 
-async def run_step_in_thread(loaded: Loaded, order: StepOrder) -> list[Sampled | None]:
-    return await trio.to_thread.run_sync(_run, loaded, order, abandon_on_cancel=True)
+def _finish(stage: Stage, order: Order) -> None:
+    stage.finish(order.work)
+    if order.work.logits:
+        order.sampled = [sample(row, draw) for row, draw in zip(order.work.logits, order.draws, strict=True)]
 
 
 async def run_device_queue(
-    loaded: Loaded,
-    orders: trio.MemoryReceiveChannel[StepOrder],
-    results: trio.abc.SendChannel[StepDone | DeviceLost],
+    stage: Stage,
+    first: bool,
+    limit_ms: float,
+    orders: trio.MemoryReceiveChannel[Order],
+    onward: trio.abc.SendChannel[Order],
+    scheduler: trio.abc.SendChannel[OrderQueued | DeviceLost],
 ) -> None:
-    limit_ms = loaded.config.stall_timeout_ms
-    async for order in orders:
-        start_ms = now_ms()
-        try:
+    try:
+        async for order in orders:
+            start_ms = now_ms()
             with trio.fail_after(limit_ms / 1000):
-                sampled = await run_step_in_thread(loaded, order)
-        except trio.TooSlowError:
-            await results.send(DeviceLost(f"the device gave no answer in {limit_ms:g} ms (stall_timeout_ms)"))
-        except Exception as error:
-            _log.exception("step failed")
-            await results.send(DeviceLost(f"the device failed: {error}"))
-        else:
-            await results.send(StepDone(sampled, now_ms() - start_ms))
+                await trio.to_thread.run_sync(_begin, stage, order, first, abandon_on_cancel=True)
+                if first:
+                    await scheduler.send(OrderQueued())
+                await trio.to_thread.run_sync(_finish, stage, order, abandon_on_cancel=True)
+            order.busy_ms += now_ms() - start_ms
+            await onward.send(order)
+    except trio.TooSlowError:
+        await scheduler.send(DeviceLost(f"the device gave no answer in {limit_ms:g} ms (stall_timeout_ms)"))
+    except Exception as error:
+        _log.exception("step failed")
+        await scheduler.send(DeviceLost(f"the device failed: {error}"))

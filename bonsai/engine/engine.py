@@ -8,7 +8,7 @@ import structlog
 import trio
 
 from bonsai.cache.tiers import DiskJob
-from bonsai.engine.device_queue import StepOrder, run_device_queue
+from bonsai.engine.device_queue import Order, run_device_queue
 from bonsai.engine.disk_queue import run_disk_queue
 from bonsai.engine.events import Failed
 from bonsai.engine.intake import run_intake
@@ -36,13 +36,18 @@ class Engine:
         self._capacity = loaded.plan.slots + loaded.config.queue_limit
         self._intake, jobs = trio.open_memory_channel[Job](self._capacity)
         self._inbox, messages = trio.open_memory_channel[Message](_INBOX)
-        orders, ordered = trio.open_memory_channel[StepOrder](1)
+        orders, ordered = trio.open_memory_channel[Order](len(loaded.stages))
         disk_jobs, batches = trio.open_memory_channel[list[DiskJob]](1)
         self.scheduler = Scheduler(loaded, self.timeline, orders, disk_jobs)
         nursery.start_soon(run_disk_queue, batches, self._inbox)
         nursery.start_soon(run_intake, loaded, jobs, self._inbox)
         nursery.start_soon(self._schedule, messages)
-        nursery.start_soon(run_device_queue, loaded, ordered, self._inbox)
+        for index, stage in enumerate(loaded.stages):
+            passing, passed = trio.open_memory_channel[Order](len(loaded.stages))
+            onward = self._inbox if stage is loaded.stages[-1] else passing
+            limit_ms = loaded.config.stall_timeout_ms
+            nursery.start_soon(run_device_queue, stage, index == 0, limit_ms, ordered, onward, self._inbox)
+            ordered = passed
 
     def submit(self, request: Request) -> Job:
         """The caller must cancel the job if it stops listening."""

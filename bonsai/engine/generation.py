@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 
 from bonsai.cache.chain import Chain
 from bonsai.cache.placement import Mark
-from bonsai.engine.events import ChosenLogprob, Failed, Logprob, Progress, Token
+from bonsai.engine.events import ChosenLogprob, Logprob, Progress, Token
 from bonsai.engine.job import Job, now_ms
 from bonsai.engine.loading import Loaded
 from bonsai.engine.sampling import Draw, Sampled
@@ -52,16 +52,19 @@ class Generation:
     def next_draw(self) -> Draw:
         return Draw(self._settings, self._seed, 0, len(self.sequence.tokens), self.job.request.alternatives)
 
-    def accept(self, sampled: Sampled | None) -> None:
-        job = self.job
-        if sampled is None:
-            job.fail(Failed("internal", "the model's logits are not finite; its file may be damaged"))
-            return
+    def take(self, sampled: Sampled) -> bool:
+        """All that the next step needs. True if it can tell, without the text, that there is none."""
         self.sequence.tokens.append(sampled.token)
+        return self._ends_turn(sampled) or self.job.completion_tokens + 1 == self._most_tokens
+
+    def _ends_turn(self, sampled: Sampled) -> bool:
+        return sampled.token in self._tokenizer.endings and not self.job.request.ignore_eos
+
+    def tell(self, sampled: Sampled) -> None:
+        job, ends_turn = self.job, self._ends_turn(sampled)
         job.completion_tokens += 1
         if job.first_token_ms is None:
             job.first_token_ms = now_ms()
-        ends_turn = sampled.token in self._tokenizer.endings and not job.request.ignore_eos
         if not ends_turn:
             channel, text = self._text.push(sampled.token)
             if text or sampled.logprobs:

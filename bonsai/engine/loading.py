@@ -1,27 +1,25 @@
 """From settings to a model that is ready to run. All of it blocks."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import structlog
-from numpy.typing import NDArray
 
 from bonsai.cache.disk import Folder
 from bonsai.cache.tiers import CacheSetup
 from bonsai.config import Config
-from bonsai.device.discovery import Device, choose_device
+from bonsai.device.discovery import choose_devices, hidden_gpus, list_devices
 from bonsai.device.forward import Forward
-from bonsai.device.kernel_sets import choose_kernel_set
 from bonsai.device.layout import PAGE, divide_up
-from bonsai.device.memory import MemoryPlan, gigabytes, plan_memory
+from bonsai.device.memory import Room, gigabytes, plan_memory
+from bonsai.device.plan import MemoryPlan
 from bonsai.device.runtime import Runtime
+from bonsai.device.self_test import Probe, choose_kernel_set
+from bonsai.device.stage import Stage
 from bonsai.device.step import Span
-from bonsai.device.transfer import Transfer
 from bonsai.engine.cache_setup import host_budgets, pinned_prompts, set_up_cache
-from bonsai.errors import BonsaiError
 from bonsai.logs import progress_bar
 from bonsai.schedule.speed import Speed, measure_speed
 from bonsai.text.template import ChatTemplate
@@ -45,26 +43,25 @@ class Loaded:
     speed: Speed | None  # measured only if chunks are automatic
     cache: CacheSetup
     pinned_prompts: list[list[int]]
-    copy: Callable[[Transfer], None]
-    step: Callable[[Sequence[Span]], NDArray[np.float32]]
-
-
-def _device_for(config: Config) -> Device:
-    if config.device and len(config.device) > 1:
-        raise BonsaiError("a model cannot be split over several devices; give one index as --device")
-    return choose_device(config.device[0] if config.device else None)
+    stages: Sequence[Stage]
 
 
 def load_forward(config: Config, model: Model, host_cache_bytes: int = 0, pinned_pages: int = 0) -> Forward:
-    device = _device_for(config)
-    kernels, passed_over = choose_kernel_set(device, config.kernels)
-    _log.info("device chosen", device=device.name, driver=device.driver, kernels=kernels.name)
-    for name, reason in passed_over.items():
-        _log.info("faster kernel set is off", kernels=name, reason=reason)
+    devices, runtimes, rooms = choose_devices(config.device), [], []
+    sharers = sum(device.shares_host_memory for device in devices)
+    for device in devices:
+        kernels, passed_over = choose_kernel_set(device, config.kernels, Probe.like(model))
+        _log.info("device chosen", device=device.name, driver=device.driver, kernels=kernels.label)
+        for label, reason in passed_over.items():
+            _log.info("faster kernel set is off", kernels=label, reason=reason)
+        usable = device.usable_memory(host_cache_bytes) // (sharers if device.shares_host_memory else 1)
+        rooms.append(Room(usable if config.memory is None else config.memory, device.largest_buffer, kernels))
+        runtimes.append(Runtime(device, kernels))
+    for advice in hidden_gpus(list_devices()):
+        _log.warning(advice)
     plan = plan_memory(
         model,
-        budget=device.usable_memory(host_cache_bytes) if config.memory is None else config.memory,
-        largest_buffer=device.largest_buffer,
+        rooms,
         context=config.context,
         slots=config.slots,
         parking=config.parking,
@@ -76,6 +73,7 @@ def load_forward(config: Config, model: Model, host_cache_bytes: int = 0, pinned
         context=plan.context,
         slots=plan.slots,
         parking=config.parking,
+        layers=[len(layers) for layers in plan.layers],
         kv_tokens=plan.pages * PAGE,
         weights=gigabytes(plan.weight_bytes),
         kv=gigabytes(plan.kv_bytes),
@@ -83,7 +81,7 @@ def load_forward(config: Config, model: Model, host_cache_bytes: int = 0, pinned
         scratch=gigabytes(plan.scratch_bytes),
     )
     with progress_bar("loading", sum(tensor.nbytes for tensor in model.tensors.values())) as advance:
-        return Forward(Runtime(device, kernels), model, plan, advance)
+        return Forward(runtimes, model, plan, advance)
 
 
 def load(config: Config) -> Loaded:
@@ -92,16 +90,16 @@ def load(config: Config) -> Loaded:
     tokenizer = Tokenizer(model)
     template = ChatTemplate(model, tokenizer)
     pinned = pinned_prompts(config, template, tokenizer)
-    host = host_budgets(config, model, _device_for(config), len(pinned))
+    host = host_budgets(config, model, choose_devices(config.device), len(pinned))
     forward = load_forward(config, model, sum(host), sum(len(prompt) // PAGE for prompt in pinned))
     cache = set_up_cache(config, model, forward, host, folder)
-    runtime, speed = forward.runtime, _measure(config, forward)
+    speed = _measure(config, forward)
     if not config.concurrent_read:
         _log.info("concurrent read is off", reason="concurrent_read is false in the settings")
     return Loaded(
         config, _public_name(config.model, model), model, tokenizer, template,
-        runtime.device.name, runtime.kernels.name, forward.plan, speed,
-        cache, pinned, forward.copy, forward.step,
+        forward.device, forward.kernels, forward.plan, speed,
+        cache, pinned, forward.stages,
     )  # fmt: skip
 
 
@@ -121,7 +119,7 @@ def _measure(config: Config, forward: Forward) -> Speed | None:
 
     if config.chunk:
         return None
-    unit = forward.runtime.kernels.row_group
+    unit = max(stage.runtime.kernels.row_group for stage in forward.stages)
     speed = measure_speed(time_step, unit, config.max_chunk, forward.plan.context, config.chunk_ms)
     _log.info(
         "speed measured",

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from bonsai.device.step import KEPT, Likeliest, Logits
 from bonsai.weights.model import SamplingDefaults
 
 _GREEDY_BELOW = 1e-5
@@ -20,6 +21,13 @@ class Draw:
     position: int
     alternatives: int | None
 
+    @property
+    def likeliest_suffice(self) -> bool:
+        settings = self.settings
+        return (settings.temperature < _GREEDY_BELOW or 0 < settings.top_k <= KEPT) and (
+            self.alternatives or 0
+        ) <= KEPT
+
 
 @dataclass(frozen=True)
 class Sampled:
@@ -27,17 +35,25 @@ class Sampled:
     logprobs: list[tuple[int, float]]  # if asked for: the token's own, then the likeliest
 
 
-def sample(logits: NDArray[np.float32], draw: Draw) -> Sampled | None:
+def sample(row: Logits, draw: Draw) -> Sampled | None:
     """None if the logits are not finite."""
-    if not np.isfinite(logits).all():
+    logits = row.logits if isinstance(row, Likeliest) else row
+    if not np.isfinite(row.log_total if isinstance(row, Likeliest) else row).all():
         return None
-    token = int(logits.argmax()) if draw.settings.temperature < _GREEDY_BELOW else _draw(logits, draw)
+    places = [int(logits.argmax()) if draw.settings.temperature < _GREEDY_BELOW else _draw(logits, draw)]
+    places += _likeliest(logits, draw.alternatives or 0).tolist()
+    ids = row.ids[places].tolist() if isinstance(row, Likeliest) else places
     if draw.alternatives is None:
-        return Sampled(token, [])
+        return Sampled(ids[0], [])
+    log_total = row.log_total if isinstance(row, Likeliest) else _log_total(row)
+    return Sampled(
+        ids[0], [(token, float(logits[at]) - log_total) for token, at in zip(ids, places, strict=True)]
+    )
+
+
+def _log_total(logits: NDArray[np.float32]) -> float:
     largest = logits.max()
-    log_total = float(largest) + np.log(np.exp(logits - largest).sum(dtype=np.float64))
-    reported = [token, *_likeliest(logits, draw.alternatives).tolist()]
-    return Sampled(token, [(each, float(logits[each] - log_total)) for each in reported])
+    return float(largest) + float(np.log(np.exp(logits - largest).sum(dtype=np.float64)))
 
 
 def _likeliest(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:

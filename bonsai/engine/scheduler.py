@@ -1,6 +1,7 @@
 """The scheduler actor: a shell around the planner that turns its decisions into steps and events."""
 
 import copy
+from collections import deque
 from dataclasses import dataclass
 
 import structlog
@@ -8,13 +9,15 @@ import trio
 
 from bonsai.cache.pool import Pool
 from bonsai.cache.tiers import DiskJob
+from bonsai.device.stage import Work
 from bonsai.device.step import Span
-from bonsai.engine.device_queue import DeviceLost, StepDone, StepOrder
+from bonsai.engine.device_queue import DeviceLost, Order, OrderQueued
 from bonsai.engine.disk_queue import DiskDone
-from bonsai.engine.events import Progress, Queued, Yielded
+from bonsai.engine.events import Failed, Progress, Queued, Yielded
 from bonsai.engine.generation import Generation
 from bonsai.engine.job import now_ms
 from bonsai.engine.loading import Loaded
+from bonsai.engine.sampling import Sampled
 from bonsai.engine.timeline import Timeline
 from bonsai.schedule.planner import Piece, Planner, Step
 from bonsai.schedule.sequence import Sequence
@@ -35,7 +38,7 @@ class Settle:
     clear_first: bool = False
 
 
-Message = Generation | JobEnded | StepDone | DeviceLost | DiskDone | Settle
+Message = Generation | JobEnded | Order | OrderQueued | DeviceLost | DiskDone | Settle
 
 
 class Scheduler:
@@ -43,17 +46,18 @@ class Scheduler:
         self,
         loaded: Loaded,
         timeline: Timeline,
-        orders: trio.MemorySendChannel[StepOrder],
+        orders: trio.MemorySendChannel[Order],
         disk_jobs: trio.MemorySendChannel[list[DiskJob]],
     ) -> None:
         plan = loaded.plan
         self.pool = Pool(plan.states, plan.pages, loaded.cache)
-        self._planner = Planner(loaded.config, plan.slots, self.pool, copy.copy(loaded.speed))
+        self._planner = Planner(loaded.config, plan, self.pool, copy.copy(loaded.speed))
         self._timeline, self._orders, self._disk_jobs = timeline, orders, disk_jobs
         self._generations: dict[Sequence, Generation] = {}
-        self._order: StepOrder | None = None  # on the device
-        self._step: Step | None = None  # what that order computes, unless it only copies
-        self._drawing: list[Generation] = []  # those that it makes a token for
+        self._stages = len(plan.layers)
+        # For each order under way: its step unless it only copies, and those it makes a token for.
+        self._out: deque[tuple[Step | None, list[Generation]]] = deque()
+        self._untold: list[tuple[Generation, Sampled]] = []
         self._settling: list[trio.Event] = []
 
     async def run(self, inbox: trio.MemoryReceiveChannel[Message]) -> str:
@@ -65,8 +69,10 @@ class Scheduler:
                     return message.cause
                 case Generation():
                     self._admit(message)
-                case StepDone():
+                case Order():
                     self._finish_order(message)
+                case OrderQueued():
+                    self._tell_tokens()
                 case DiskDone():
                     for job in message.jobs:
                         tiers.finish_job(job)
@@ -76,12 +82,16 @@ class Scheduler:
                         self._drop_ended()
                         self.pool.clear()
             self._drop_ended()
-            if not self._order:
-                self._start_order()
+            was_idle = not self._out
+            while len(self._out) < self._stages and self._start_order():
+                pass
+            # Text can wait the moment that it takes an idle device to get its next order.
+            if isinstance(message, Order) and not (was_idle and self._out):
+                self._tell_tokens()
             if jobs := tiers.take_jobs():
                 self._disk_jobs.send_nowait(jobs)
             self._tell_positions()
-            if tiers.idle and not any(each.job.ended for each in self._generations.values()):
+            if tiers.idle:
                 while self._settling:
                     self._settling.pop().set()
 
@@ -93,9 +103,8 @@ class Scheduler:
         self._tell_positions()
 
     def _drop_ended(self) -> None:
-        stepping = dict(self._step.parts) if self._step else {}
         for sequence, generation in list(self._generations.items()):
-            if generation.job.ended and sequence not in stepping:
+            if generation.job.ended:
                 del self._generations[sequence]
                 self._planner.remove(sequence)
                 self._timeline.record("ended", request=sequence.number, outcome=generation.job.outcome)
@@ -107,49 +116,62 @@ class Scheduler:
                 generation.queue_position = position
                 generation.job.tell(Queued(position))
 
-    def _start_order(self) -> None:
-        self._step = self._planner.next_step(now_ms())
+    def _start_order(self) -> bool:
+        step = self._planner.next_step(now_ms())
         self._report()
-        spans, self._drawing = [], []
-        for sequence, count in self._step.parts if self._step else ():
+        spans, drawing, draws = [], [], []
+        for sequence, count in step.parts if step else ():
             generation, start = self._generations[sequence], sequence.computed
             generation.begin()
-            if draws := count == sequence.remaining:
-                self._drawing.append(generation)
+            if ends := count == sequence.remaining:
+                drawing.append(generation)
+                draws.append(generation.next_draw())
             assert sequence.slot is not None
-            tokens = sequence.tokens[start : start + count]
-            spans.append(Span(tokens, start, sequence.slot, sequence.pages, int(draws)))
+            tokens, narrow = sequence.tokens[start : start + count], ends and draws[-1].likeliest_suffice
+            spans.append(Span(tokens, start, sequence.slot, sequence.pages.copy(), int(ends), narrow))
         transfers = self.pool.tiers.take_transfers()
-        if spans or transfers:
-            self._order = StepOrder(transfers, spans, [each.next_draw() for each in self._drawing])
-            self._orders.send_nowait(self._order)
+        if step:
+            self._planner.issue_step(step)
+        if step or transfers:
+            self._out.append((step, drawing))
+            self._orders.send_nowait(Order(Work(spans, transfers), draws))
+        return bool(step or transfers)
 
-    def _finish_order(self, result: StepDone) -> None:
-        order, step, self._order, self._step = self._order, self._step, None, None
-        assert order
-        for transfer in order.transfers:
+    def _finish_order(self, order: Order) -> None:
+        step, drawing = self._out.popleft()
+        for transfer in order.work.transfers:
             self.pool.tiers.finish_transfer(transfer)
         if not step:
             return
-        self._planner.finish_step(step, result.elapsed_ms, now_ms())
-        decoders = [sequence.number for sequence in step.decoders]
-        elapsed_ms = round(result.elapsed_ms, 1)
-        if reader := step.reader:
-            progress = Progress(reader.cached, reader.computed, len(reader.tokens))
-            self._generations[reader].job.tell(progress)
+        self._planner.finish_step(step, order.busy_ms, now_ms())
+        decoders, busy_ms = [sequence.number for sequence in step.decoders], round(order.busy_ms, 1)
+        if not (reader := step.reader):
+            self._timeline.record("decode", requests=decoders, ms=busy_ms)
+        elif generation := self._generations.get(reader):
+            progress = Progress(reader.cached, step.start + step.tokens, len(reader.tokens))
+            generation.job.tell(progress)
             self._timeline.record(
-                "read", request=reader.number, riders=decoders, ms=elapsed_ms, **vars(progress)
+                "read", request=reader.number, riders=decoders, ms=busy_ms, **vars(progress)
             )
-        else:
-            self._timeline.record("decode", requests=decoders, ms=elapsed_ms)
         self._report()
-        for generation, sampled in zip(self._drawing, result.sampled, strict=True):
-            if not generation.job.ended:
-                generation.accept(sampled)
-        if None in result.sampled:
+        for generation, sampled in zip(drawing, order.sampled, strict=True):
+            if sampled is None:
+                generation.job.fail(
+                    Failed("internal", "the model's logits are not finite; its file may be damaged")
+                )
+            elif generation.take(sampled):
+                generation.tell(sampled)
+            else:
+                self._untold.append((generation, sampled))
+        if None in order.sampled:
             # Whatever made the logits go wrong may have gone into the cache too.
             self._drop_ended()
             self.pool.clear()
+
+    def _tell_tokens(self) -> None:
+        for generation, sampled in self._untold:
+            generation.tell(sampled)
+        self._untold.clear()
 
     def _report(self) -> None:
         for notice in self._planner.take_notices():

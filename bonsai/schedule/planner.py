@@ -1,12 +1,15 @@
 """Decides what each step carries. It has no I/O and no clock; docs/scheduling.md has the rules."""
 
 import bisect
+import math
 from dataclasses import dataclass
 from typing import Literal
 
 from bonsai.cache.placement import Mark
 from bonsai.cache.pool import Pool
 from bonsai.config import Config
+from bonsai.device.layout import divide_up
+from bonsai.device.plan import MemoryPlan
 from bonsai.schedule import rules
 from bonsai.schedule.sequence import Sequence
 from bonsai.schedule.speed import Speed
@@ -17,8 +20,10 @@ YieldReason = Literal["shorter", "online", "memory"]
 
 @dataclass(frozen=True)
 class Step:
+    planned_ms: float
     decoders: list[Sequence]
     reader: Sequence | None = None
+    start: int = 0  # the reader's position
     tokens: int = 0  # of the reader's
 
     @property
@@ -30,10 +35,12 @@ class Step:
 @dataclass
 class Piece:
     reader: Sequence
+    overtaken: list[Sequence]
     chunks_left: float
     decoded_before: int  # rows, in the budget since the previous piece
     decoded_beside: int = 0  # rows, in its own steps
     chunk_left: int = 0  # tokens: a checkpoint may cut a chunk into several steps
+    steps_out: int = 0
     tokens: int = 0
     elapsed_ms: float = 0.0
     budget_ms: float = 0.0  # what it earns the decoding slots
@@ -46,10 +53,14 @@ class Yield:
 
 
 class Planner:
-    """Call `next_step` and `finish_step` in turns. A sequence must not be removed during its step."""
+    """A step is planned, issued and finished. There may be one under way for each stage.
 
-    def __init__(self, config: Config, slots: int, pool: Pool, speed: Speed | None) -> None:
-        self._config, self._slots, self._speed = config, slots, speed
+    Every device does the steps in order, so a sequence's memory counts as moved on from when its
+    step is issued, and sequences may come and go at any time.
+    """
+
+    def __init__(self, config: Config, plan: MemoryPlan, pool: Pool, speed: Speed | None) -> None:
+        self._config, self._slots, self._stages, self._speed = config, plan.slots, len(plan.layers), speed
         self.pool = pool
         self.waiting: list[Sequence] = []  # most urgent first
         self._reading: list[Sequence] = []  # each has overtaken those before it
@@ -60,6 +71,7 @@ class Planner:
         self._serving_offline = False
         self._owed_ms = 0.0  # to the decoding slots; below 0 after an overshoot
         self._decoded = 0
+        self._last_finish_ms = 0.0
         self._last_read_end: tuple[float, float] | None = None  # when, and its last budget
 
     def add(self, sequence: Sequence) -> None:
@@ -82,51 +94,68 @@ class Planner:
             self._requeue(sequence)
         self._choose_class()
         self._grow_decoders()
-        if self._piece and self._piece.reader not in self._served(self._reading):
-            self._end_piece(self._piece, now_ms)
-        while not self._piece and (reader := self._next_reader()):
-            self._lead_in(now_ms)
-            if self._owed_ms > 0 and self._served(self._decoding):
-                break
-            if reader.slot is None:
-                self._start(reader)
-            if reader.slot is not None and not reader.loads:
-                self._start_piece(reader)
-        else:
-            if not self._piece:
-                self._owed_ms, self._decoded = 0.0, 0
-        decoders = self._served(self._decoding)
+        self._end_piece_if_over(now_ms)
+        if not self._piece:
+            self._choose_piece(now_ms)
+        decoding = self._served(self._decoding)
+        ready = [each for each in decoding if each.remaining and not self.pool.missing_pages(each)]
         if not (piece := self._piece):
-            return Step(decoders) if decoders else None
+            # In a group for each stage, so that the stages overlap.
+            return Step(now_ms, ready[: divide_up(len(decoding), self._stages)]) if ready else None
+        if self._is_issued(piece):
+            return None
         reader = piece.reader
         piece.chunk_left = piece.chunk_left or self._chunk(reader)
-        riders = decoders if self._config.concurrent_read else []
-        return Step(riders, reader, min(piece.chunk_left, reader.next_stop - reader.computed))
+        tokens = min(piece.chunk_left, reader.next_stop - reader.computed)
+        return Step(now_ms, ready if self._config.concurrent_read else [], reader, reader.computed, tokens)
 
-    def finish_step(self, step: Step, elapsed_ms: float, now_ms: float) -> None:
-        """Afterwards, each of its sequences with nothing `remaining` needs its next token."""
+    def issue_step(self, step: Step) -> None:
+        """Afterwards, each of its sequences with nothing `remaining` waits for its next token."""
         for sequence, count in step.parts:
             self.pool.advance(sequence, count)
-        if not (piece := self._piece):
+        self._decoding.sort(key=set(step.decoders).__contains__)
+        if piece := self._piece:
+            piece.steps_out += 1
+            piece.chunk_left -= step.tokens
+            piece.chunks_left -= not piece.chunk_left
+            if not piece.reader.remaining:
+                self._reading.remove(piece.reader)
+                self._decoding.append(piece.reader)
+
+    def finish_step(self, step: Step, busy_ms: float, now_ms: float) -> None:
+        """`busy_ms` is the sum over its stages."""
+        elapsed_ms, self._last_finish_ms = now_ms - max(step.planned_ms, self._last_finish_ms), now_ms
+        if not step.reader:
             self._owed_ms -= elapsed_ms
             self._decoded += len(step.decoders)
             return
-        reader = piece.reader
-        piece.chunk_left -= step.tokens
-        piece.chunks_left -= not piece.chunk_left
+        piece = self._piece
+        assert piece
+        piece.steps_out -= 1
         piece.tokens += step.tokens
         piece.elapsed_ms += elapsed_ms
         piece.decoded_beside += len(step.decoders)
         if self._speed:
-            self._speed.observe(
-                step.tokens + len(step.decoders), reader.computed - step.tokens // 2, elapsed_ms
-            )
-        self._age(reader, elapsed_ms)
-        if not reader.remaining:
-            self._reading.remove(reader)
-            self._decoding.append(reader)
-        if not piece.chunks_left or not reader.remaining:
-            self._end_piece(piece, now_ms)
+            self._speed.observe(step.tokens + len(step.decoders), step.start + step.tokens // 2, busy_ms)
+        self._age(piece, elapsed_ms)
+        self._end_piece_if_over(now_ms)
+
+    def _choose_piece(self, now_ms: float) -> None:
+        while reader := self._next_reader():
+            self._lead_in(now_ms)
+            if self._owed_ms > 0 and self._served(self._decoding):
+                return
+            if reader.slot is None and not self._has_room(reader):
+                # Pages that an offline request shares may not come free, so look again.
+                if not self._evict_youngest():
+                    return
+                continue
+            if reader.slot is None:
+                self._start(reader)
+            if not reader.loads:
+                self._start_piece(reader)
+                return
+        self._owed_ms, self._decoded = 0.0, 0
 
     def _served(self, group: list[Sequence]) -> list[Sequence]:
         return [sequence for sequence in group if sequence.offline == self._serving_offline]
@@ -143,7 +172,8 @@ class Planner:
     def _grow_decoders(self) -> None:
         for sequence in sorted(self._served(self._decoding), key=lambda each: each.youth):
             while sequence.slot is not None and self.pool.missing_pages(sequence) > self.pool.free_pages:
-                self._evict_youngest()
+                if not self._evict_youngest():
+                    return
             if sequence.slot is not None:
                 self.pool.grow(sequence)
 
@@ -155,10 +185,14 @@ class Planner:
         self.remove(sequence)
         self.add(sequence)
 
-    def _evict_youngest(self) -> None:
+    def _evict_youngest(self) -> bool:
+        """False if it must wait, for a token that is being drawn."""
         sequence = max(self._reading + self._decoding, key=lambda each: each.youth)
+        if not sequence.remaining:
+            return False
         self._requeue(sequence)
         self._notices.append(Yield(sequence, "memory"))
+        return True
 
     def _next_reader(self) -> Sequence | None:
         started, waiting = self._served(self._reading), self._served(self.waiting)
@@ -195,11 +229,10 @@ class Planner:
                 self._owed_ms += budget_ms
         self._last_read_end = None
 
+    def _has_room(self, sequence: Sequence) -> bool:
+        return self.pool.free_slots > 0 and self.pool.missing_pages(sequence) <= self.pool.free_pages
+
     def _start(self, sequence: Sequence) -> None:
-        """Or frees an offline request's memory instead; pages that it shares may not come free."""
-        if not self.pool.free_slots or self.pool.missing_pages(sequence) > self.pool.free_pages:
-            self._evict_youngest()
-            return
         self.waiting.remove(sequence)
         self.pool.start(sequence)
         sequence.patience_ms = 0.0
@@ -209,14 +242,22 @@ class Planner:
         previous, reads = self._last_reader, self._served(self._reading)
         if previous and previous in reads[: reads.index(reader)]:
             self._yield(previous, "shorter")
-        if not self._served(self._decoding):
-            self._owed_ms = 0.0
         config = self._config
         chunks = rules.piece_chunks(config.piece_tokens, self._chunk(reader), config.max_piece_chunks)
-        self._piece, self._last_reader = Piece(reader, chunks, self._decoded), reader
+        if not self._served(self._decoding):
+            self._owed_ms = 0.0
+            if self._stages > 1:  # each piece costs a pipeline fill
+                chunks = config.chunks_per_piece or math.inf
+        overtaken = reads[: reads.index(reader)]
+        self._piece, self._last_reader = Piece(reader, overtaken, chunks, self._decoded), reader
         self._decoded = 0
 
-    def _end_piece(self, piece: Piece, now_ms: float) -> None:
+    def _is_issued(self, piece: Piece) -> bool:
+        return not piece.chunks_left or piece.reader not in self._served(self._reading)
+
+    def _end_piece_if_over(self, now_ms: float) -> None:
+        if not (piece := self._piece) or piece.steps_out or not self._is_issued(piece):
+            return
         config = self._config
         piece.budget_ms = rules.decode_budget(piece.elapsed_ms, config.share, config.cap_ms, config.floor_ms)
         if piece.reader in self._served(self._reading):
@@ -226,9 +267,9 @@ class Planner:
         self._notices.append(piece)
         self._piece = None
 
-    def _age(self, reader: Sequence, elapsed_ms: float) -> None:
-        reads, config = self._served(self._reading), self._config
-        for overtaken in reads[: reads.index(reader)]:
+    def _age(self, piece: Piece, elapsed_ms: float) -> None:
+        reader, config = piece.reader, self._config
+        for overtaken in piece.overtaken:
             overtaken.patience_ms -= elapsed_ms
         reader.patience_ms = rules.patience_after_reading(
             reader.patience_ms, elapsed_ms, config.ageing_share, config.ageing_burst_ms

@@ -12,6 +12,7 @@ from bonsai.weights.tensor import Tensor
 
 EMBEDDING = "token_embd.weight"
 OUTPUT = "output.weight"
+GATES = ("ssm_alpha.weight", "ssm_beta.weight")  # how their names end
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,10 @@ class Attention:
     normed: bool  # queries and keys have a norm of their own
     gated: bool  # each query head is followed by an output gate
     yarn: Yarn | None = None
+
+    @property
+    def sharing(self) -> int:
+        return self.heads // self.kv_heads
 
     @property
     def query_step(self) -> int:
@@ -64,14 +69,16 @@ class Shape:
     attention: Attention
     deltanet: DeltaNet | None = None  # a dense model is the hybrid without it
 
+    @property
+    def recurrent(self) -> DeltaNet:
+        """For code that only a hybrid reaches."""
+        assert self.deltanet
+        return self.deltanet
+
     def deltanet_at(self, layer: int) -> DeltaNet | None:
         if self.deltanet and (layer + 1) % self.deltanet.attention_interval:
             return self.deltanet
         return None
-
-    @property
-    def attention_layers(self) -> int:
-        return self.layers // (self.deltanet.attention_interval if self.deltanet else 1)
 
 
 @dataclass(frozen=True)

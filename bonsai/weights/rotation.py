@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bonsai.weights.metadata import Metadata
-from bonsai.weights.model import EMBEDDING, OUTPUT, Rotation, is_matrix
+from bonsai.weights.model import EMBEDDING, GATES, OUTPUT, Rotation, is_matrix
 from bonsai.weights.tensor import Tensor
 
 
@@ -32,7 +32,7 @@ def _rotated_names(keys: Metadata, tensors: dict[str, Tensor], version: int) -> 
     names = keys.texts("weight_names")
     for name in names:
         fits = name in tensors and is_matrix(name, tensors[name].shape)
-        if not fits or name == EMBEDDING or name.endswith(("ssm_alpha.weight", "ssm_beta.weight")):
+        if not fits or name == EMBEDDING or name.endswith(GATES):
             raise keys.error("weight_names", f"lists {name!r}, which cannot be rotated")
         partner = (
             name.replace("ffn_gate", "ffn_up") if "ffn_gate" in name else name.replace("ffn_up", "ffn_gate")

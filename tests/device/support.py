@@ -1,14 +1,20 @@
+import os
+
 import numpy as np
 
 from bonsai.config import Config
-from bonsai.device.discovery import choose_device
-from bonsai.device.kernel_sets import KERNEL_SETS
+from bonsai.device.discovery import choose_devices
+from bonsai.device.kernel_sets import candidates
 from bonsai.device.layout import PAGE
 from bonsai.device.step import Span
 from bonsai.engine.loading import load_forward
 
 CONTEXT = 256
-RUNNABLE_SETS = [each.name for each in KERNEL_SETS if not each.obstacle(choose_device(None))]
+[DEVICE] = choose_devices(None)
+# The GPU sets are slow to build and to emulate, so tools.check_kernels names them here.
+RUNNABLE_SETS = os.environ.get("TEST_KERNELS", "").split() or [
+    kernels.name for kernels, obstacle in candidates(DEVICE, "auto") if not obstacle
+]
 
 
 def forward_of(model, kernels="auto"):

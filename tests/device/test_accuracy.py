@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from bonsai.device.reference import Reference, log_softmax, unpack
 from bonsai.weights.open import open_model
 from tests.device.support import RUNNABLE_SETS, all_logits, forward_of
-from tests.reference import Reference, log_softmax, unpack
 from tools.record_llamacpp import CASES, FIXTURES
 
 LLAMACPP = np.load(FIXTURES / "llamacpp.npz")

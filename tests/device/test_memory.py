@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bonsai.device.kernel_sets import XMX16
 from bonsai.device.layout import PAGE, page_bytes, slot_bytes
-from bonsai.device.memory import plan_memory
+from bonsai.device.memory import Room, plan_memory
 from bonsai.errors import BonsaiError
 from bonsai.weights.model import EMBEDDING, OUTPUT, is_matrix, tensor_shapes
 from bonsai.weights.tensor import F32, Q1_0, Tensor
@@ -22,8 +23,13 @@ def plan(model_of):
         for name, dims in shapes.items()
     }
     model = replace(tiny, shape=SHAPES["full"], tensors=tensors)
-    settings = {"largest_buffer": 4 << 30, "context": None, "slots": None, "parking": 2, "chunk": 512}
-    return lambda **changes: plan_memory(model, **settings | changes)
+    settings = {"context": None, "slots": None, "parking": 2, "chunk": 512}
+
+    def plan(budget, *more_budgets, **changes):
+        rooms = [Room(each, 4 << 30, XMX16) for each in (budget, *more_budgets)]
+        return plan_memory(model, rooms, **settings | changes)
+
+    return plan
 
 
 def test_the_27b_costs_what_its_shapes_say():
@@ -52,3 +58,8 @@ def test_slots_give_way_to_context(plan):
 def test_what_does_not_fit_says_why(settings, message, plan):
     with pytest.raises(BonsaiError, match=message):
         plan(**settings)
+
+
+def test_layers_are_divided_by_memory(plan):
+    assert [len(layers) for layers in plan(4 * 10**9, 4 * 10**9).layers] == [32, 32]
+    assert [len(layers) for layers in plan(12 * 10**9, 4 * 10**9).layers] == [50, 14]

@@ -9,6 +9,8 @@ from tests.engine.virtual import PAGE_BYTES, reply_to, run_virtually, virtual_wo
 SETTINGS = st.fixed_dictionaries(
     {
         "slots": st.integers(1, 4),
+        "stages": st.integers(1, 3),
+        "chunks_per_piece": st.sampled_from([0, 3]),
         "parking": st.integers(0, 2),
         "pages": st.sampled_from([12, 20, 200]),
         "chunk": st.sampled_from([7, 32, 90]),

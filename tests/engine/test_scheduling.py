@@ -218,3 +218,24 @@ async def test_each_piece_is_logged(world_with, autojump_clock):
     *_, piece = (entry for entry in logs if entry["event"] == "piece read")
     expected = {"tokens": 90, "ms": 101, "budget_ms": 50.5, "decoded_before": 5, "decoded_beside": 1}
     assert {name: piece[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("chunks", "read_ms", "short_wait_ms"), [(0, 2450, 2500), (8, 2700, 500), (1, 4800, 150)]
+)
+async def test_a_read_flows_through_two_stages_and_each_piece_costs_a_fill(
+    chunks, read_ms, short_wait_ms, world_with, autojump_clock
+):
+    async with world_with(stages=2, chunks_per_piece=chunks) as world:
+        await (alone := world.ask(48 * 90)).done.wait()
+        world.ask(48 * 90)
+        await trio.sleep(0.01)
+        await (short := world.ask(16)).done.wait()
+        assert alone.wait_ms == pytest.approx(read_ms) and short_wait_ms / 2 < short.wait_ms < short_wait_ms
+
+
+async def test_slots_decode_in_groups_so_that_stages_overlap(world_with, autojump_clock):
+    async with world_with(stages=2, step_ms=0, row_ms=10) as world:
+        streams = [world.ask(1, max_tokens=50) for _ in range(4)]
+        await world.settle()
+        assert all(np.median(np.diff(stream.token_times)) == pytest.approx(20) for stream in streams)

@@ -41,40 +41,39 @@ def reply_to(prompt, length):
 class VirtualDevice:
     """Pages hold each position's digest, and a state the last of them and their sum, so a mix-up shows."""
 
-    def __init__(self, plan, step_ms, row_ms):
-        self.plan, self.step_ms, self.row_ms = plan, step_ms, row_ms
+    def __init__(self, plan, step_ms, row_ms, is_last):
+        self.plan, self.step_ms, self.row_ms, self.is_last = plan, step_ms, row_ms, is_last
         self.states, self.pages = np.zeros((plan.states, 2), np.int64), np.zeros((plan.pages, PAGE), np.int64)
         self.rows = 0
         self.fault = None  # awaited at the next step
 
-    def step(self, spans):
-        encode_step(spans, self.plan, VOCABULARY)
+    def begin(self, work):
+        for transfer in work.transfers:
+            for table, index in zip((self.pages, self.states), transfer.place, strict=True):
+                if index is not None:
+                    part = transfer.data[transfer.copied :].view(np.int64)[: table.shape[1]]
+                    np.copyto(*(part, table[index]) if transfer.saving else (table[index], part))
+                    transfer.copied += part.nbytes
+        self.rows += sum(len(span.tokens) for span in work.spans)
+
+    def finish(self, work):
         logits = []
-        for span in spans:
+        for span in work.spans:
+            encode_step(work.spans, self.plan, VOCABULARY)
             digest, total = self.states[span.slot].tolist() if span.position else (0, 0)
             assert self.pages[span.pages].ravel()[: span.position].sum() == total
             new = digests(span.tokens, digest)
             for position, digest in enumerate(new, span.position):
                 self.pages[span.pages[position // PAGE], position % PAGE] = digest
             self.states[span.slot] = digest, total + sum(new)
-            logits += [np.arange(VOCABULARY) == letter_after(digest)] * span.outputs
-        return np.array(logits, np.float32)
+            logits += [np.float32(np.arange(VOCABULARY) == letter_after(digest))] * span.outputs
+        work.logits = logits if self.is_last else []
 
-    def copy(self, transfer):
-        rest = transfer.data.view(np.int64)
-        for table, index in zip((self.pages, self.states), transfer.place, strict=True):
-            if index is not None:
-                part, rest = np.split(rest, [table.shape[1]])
-                np.copyto(*(part, table[index]) if transfer.saving else (table[index], part))
-
-    async def run_step(self, loaded, order):
+    async def take_time(self, work):
         if self.fault:
             await self.fault()
-        rows = sum(len(span.tokens) for span in order.spans)
-        self.rows += rows
-        sampled = device_queue._run(loaded, order)
+        rows = sum(len(span.tokens) for span in work.spans)
         await trio.sleep((self.step_ms + rows * self.row_ms) / 1000 if rows else 0)
-        return sampled
 
 
 class Client:
@@ -136,12 +135,14 @@ class World:
 
 
 async def _inline(function, *arguments, **options):
+    if function is device_queue._finish:
+        await arguments[0].take_time(arguments[1].work)
     await trio.sleep(0.03 if function is disk_queue._run else 0)
     return function(*arguments)
 
 
 @asynccontextmanager
-async def virtual_world(loaded, slots=4, pages=1000, step_ms=10, row_ms=1, cache=None, **settings):
+async def virtual_world(loaded, slots=4, pages=1000, step_ms=10, row_ms=1, cache=None, stages=1, **settings):
     """By default a decoded token takes 11 ms, and a chunk of 90 takes 100."""
     assert isinstance(trio.lowlevel.current_clock(), trio.testing.MockClock), "add the autojump_clock fixture"
     config = loaded.config.model_copy(update={"chunk": 90} | settings)
@@ -149,23 +150,21 @@ async def virtual_world(loaded, slots=4, pages=1000, step_ms=10, row_ms=1, cache
     plan = replace(
         loaded.plan, slots=slots, states=states, pages=pages, context=context, step_rows=config.chunk + states
     )
-    device = VirtualDevice(plan, step_ms, row_ms)
+    plan = replace(plan, layers=(range(1),) * stages)
+    devices = [VirtualDevice(plan, step_ms / stages, row_ms / stages, n == stages - 1) for n in range(stages)]
     # Without `cache`, every tier is off.
-    setup = replace(CacheSetup(b"", PAGE_BYTES, STATE_BYTES, 0, (0, 0)), **cache or {})
-    loaded = replace(loaded, config=config, plan=plan, cache=setup, step=device.step, copy=device.copy)
+    setup = CacheSetup(b"", stages * PAGE_BYTES, stages * STATE_BYTES, 0, (0, 0), ranks=stages)
+    loaded = replace(loaded, config=config, plan=plan, cache=replace(setup, **cache or {}), stages=devices)
 
     async def watch(entries):
         async for entry in entries:
             world.timeline.append(entry)
 
-    with (
-        patch.object(device_queue, "run_step_in_thread", device.run_step),
-        patch("trio.to_thread.run_sync", _inline),
-    ):
+    with patch("trio.to_thread.run_sync", _inline):
         async with open_engine(loaded) as engine:
             with engine.timeline.watch() as entries:
                 async with trio.open_nursery() as nursery:
-                    world = World(engine, device, nursery)
+                    world = World(engine, devices[-1], nursery)
                     nursery.start_soon(watch, entries)
                     yield world
                     nursery.cancel_scope.cancel()

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.reference import Reference
+from bonsai.device.reference import Reference
 
 PATH = "/v1/completions"
 

@@ -1,6 +1,7 @@
 """The scheduler through the real server and the real kernels."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import trio
@@ -74,10 +75,8 @@ async def test_watch_shows_the_timeline_and_that_hanging_up_cancels(babbling):
 
 
 async def test_a_failing_device_turns_health_to_503(loaded_with):
-    def fail(spans):
-        raise RuntimeError("out of resources")
-
-    async with serving(replace(loaded_with(), step=fail)) as client, client.socket() as socket:
+    failing = Mock(**{"begin.side_effect": RuntimeError("out of resources")})
+    async with serving(replace(loaded_with(), stages=[failing])) as client, client.socket() as socket:
         assert (await socket.generate(prompt="x"))[-1]["code"] == "internal"
         assert (await client.http.get("/health")).status_code == 503
 

@@ -1,13 +1,17 @@
-"""The forward pass in float numpy, written from docs/models.md and sharing no maths with the engine."""
+"""The forward pass in float numpy: the known answer that kernels are held to. It never serves a request."""
 
 import math
+from typing import Any
 
 import numpy as np
 
-from bonsai.weights.model import EMBEDDING
+from bonsai.weights.model import EMBEDDING, Model, Rotation
+from bonsai.weights.tensor import Tensor
+
+Array = Any  # numpy's own types lose track of arithmetic
 
 
-def unpack(tensor):
+def unpack(tensor: Tensor) -> Array:
     if tensor.packing.is_float:
         return tensor.floats()
     blocks = tensor.read(0, tensor.nbytes).reshape(-1, tensor.packing.block_bytes)
@@ -26,24 +30,25 @@ def unpack(tensor):
     return (values.astype(np.float32) * scales.copy().view(np.float16)).reshape(tensor.shape)
 
 
-def sigmoid(x):
+def sigmoid(x: Array) -> Array:
     return 0.5 + 0.5 * np.tanh(x / 2)
 
 
-def silu(x):
+def silu(x: Array) -> Array:
     return x * sigmoid(x)
 
 
-def log_softmax(logits):
+def log_softmax(logits: Array) -> Array:
     shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
 class Reference:
-    def __init__(self, model):
+    def __init__(self, model: Model) -> None:
         self.model, self.shape = model, model.shape
+        self.rotation = model.rotation or Rotation(0, {}, frozenset(), False)
 
-    def logprobs(self, tokens):
+    def logprobs(self, tokens: list[int]) -> Array:
         """A row for each position: the distribution of the token after it."""
         x = self.weights(EMBEDDING)[tokens]
         if self.model.is_rotated(EMBEDDING):
@@ -57,31 +62,31 @@ class Reference:
             x = x + self.project(name + "ffn_down.weight", silu(gate) * up)
         return log_softmax(self.project(self.model.output_name, self.norm(x, "output_norm.weight")))
 
-    def weights(self, name):
+    def weights(self, name: str) -> Array:
         return unpack(self.model.tensors[name])
 
-    def norm(self, x, name):
+    def norm(self, x: Array, name: str) -> Array:
         return x / np.sqrt((x * x).mean(-1, keepdims=True) + self.shape.epsilon) * self.weights(name)
 
-    def signs(self, x):
-        return self.model.rotation.signs[x.shape[-1]]
+    def signs(self, x: Array) -> Array:
+        return self.rotation.signs[x.shape[-1]]
 
-    def hadamard(self, x):
-        size = self.model.rotation.block_size
+    def hadamard(self, x: Array) -> Array:
+        size = self.rotation.block_size
         index = np.arange(size)
         matrix = (-1.0) ** np.bitwise_count(index[:, None] & index) / math.sqrt(size)
         return (x.reshape(-1, size) @ matrix.astype(np.float32)).reshape(x.shape)
 
-    def project(self, name, x):
+    def project(self, name: str, x: Array) -> Array:
         if self.model.is_rotated(name):
             x = self.hadamard(x * self.signs(x))
         return x @ self.weights(name).T
 
-    def key_head_of(self, value_heads):
-        return value_heads % self.shape.deltanet.key_heads
+    def key_head_of(self, value_heads: Array) -> Array:
+        return value_heads % self.shape.recurrent.key_heads
 
-    def deltanet(self, name, h):
-        delta, count = self.shape.deltanet, len(h)
+    def deltanet(self, name: str, h: Array) -> Array:
+        delta, count = self.shape.recurrent, len(h)
         inputs = np.pad(self.project(name + "attn_qkv.weight", h), ((delta.taps - 1, 0), (0, 0)))
         taps = self.weights(name + "ssm_conv1d.weight")
         mixed = silu(sum(inputs[tap : tap + count] * taps[:, tap] for tap in range(delta.taps)))
@@ -106,11 +111,11 @@ class Reference:
             recalled[t] = np.einsum("hvk,hk->hv", state, q[t]) / math.sqrt(delta.head_size)
         gate = self.project(name + "attn_gate.weight", h).reshape(v.shape)
         out = self.norm(recalled, name + "ssm_norm.weight") * silu(gate)
-        if self.model.is_rotated(name + "ssm_out.weight") and self.model.rotation.grouped_values:
+        if self.model.is_rotated(name + "ssm_out.weight") and self.rotation.grouped_values:
             out = out.reshape(count, -1, delta.key_heads, delta.head_size).swapaxes(1, 2)
         return self.project(name + "ssm_out.weight", out.reshape(count, -1))
 
-    def rope(self, y):
+    def rope(self, y: Array) -> Array:
         attention = self.shape.attention
         pairs, base, length = attention.rope_dims // 2, attention.rope_base, 1.0
         speeds = base ** (-np.arange(pairs) / pairs)
@@ -122,7 +127,7 @@ class Reference:
         turned = (y[..., :pairs] + 1j * y[..., pairs : 2 * pairs]) * turn
         return np.concatenate([turned.real, turned.imag, y[..., 2 * pairs :]], -1, dtype=np.float32)
 
-    def attention(self, name, h):
+    def attention(self, name: str, h: Array) -> Array:
         attention, count = self.shape.attention, len(h)
         size = attention.head_size
         queries = self.project(name + "attn_q.weight", h).reshape(count, attention.heads, -1)

@@ -2,8 +2,6 @@
 // an exact integer sum a block, blocks in order within a group, then groups in order.
 // The host defines VECTORS, how many vectors of outputs stay in registers for each row.
 
-enum { STORE = 0, ADD_TO = 1, SWIGLU = 2 };
-
 // A Sum takes byte products of one block: four unsigned codes a lane, times four signed inputs.
 #if defined(AVX2)
 

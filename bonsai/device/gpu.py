@@ -1,0 +1,167 @@
+"""Launching the kernels of kernels_cl/gpu."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import pyopencl as cl
+
+from bonsai.device.kernel_sets import GpuSet, Products
+from bonsai.device.layout import FLOAT_OUTPUTS, PAGE, ROW_PADDING, RUN_LOGITS, TILE, TileFormat, divide_up
+from bonsai.device.operations import Arguments, Counts, Launch
+from bonsai.device.runtime import Argument, BoundKernel, Dispatch, Runtime
+from bonsai.device.step import KEPT
+from bonsai.errors import KernelError
+from bonsai.weights.model import Model
+
+_FEEDERS = 256
+_SLAB = 8
+_BATCH = 8  # rows that the DeltaNet kernels take at a time
+_STATE_COLUMNS = 32
+_SPLITS = 32  # parts in which attention reduces a context
+_SHORT_SPAN = 8
+_ATTENTION_QUERIES = 6144  # floats: with their scores they fit 32 KB of local memory
+_MOST_GROUPS_SHARED = 16  # of several rows, for the same reason
+
+
+def partial_places(rows: int, spans: int) -> int:
+    return rows + spans * _SHORT_SPAN * _SPLITS
+
+
+class GpuOperations:
+    def __init__(self, runtime: Runtime, kernels: GpuSet, model: Model) -> None:
+        self._runtime, self._shape = runtime, model.shape
+        self.kernels = kernels  # its tuning may be replaced
+        self._run = max(4 * _FEEDERS, model.rotation.block_size if model.rotation else 0)
+        attention, delta = model.shape.attention, model.shape.deltanet
+        if attention.head_size not in (64, 128, 256) or (
+            delta and (delta.head_size != 128 or delta.taps > _BATCH)
+        ):
+            raise KernelError("it is not written for this model's head sizes")
+
+    def _program(self, *files: str, options: tuple[str, ...] = (), **constants: Any) -> cl.Program:
+        paths = (
+            "gpu/teams",
+            "gpu/activations",
+            *(name if name == "tiles" else f"gpu/{name}" for name in files),
+        )
+        return self._runtime.program(*paths, options=options, ROW_PADDING=ROW_PADDING, **constants)
+
+    def _feeder(self, program: cl.Program, name: str, width: int, arguments: Arguments) -> Launch:
+        kernel, runs = self._runtime.bind(program, name, arguments), divide_up(width, self._run)
+        return lambda counts: [kernel.over_groups(runs, counts.rows)]
+
+    def embed(self, tiles: TileFormat, arguments: Arguments) -> Launch:
+        program = self._program("tiles", "feed", "embed", RUN=self._run, **tiles.constants)
+        return self._feeder(program, "embed", self._shape.width, arguments)
+
+    def rowwise(self, kernel: str, width: int, arguments: Arguments) -> Launch:
+        return self._feeder(self._program("feed", "norm", RUN=self._run), kernel, width, arguments)
+
+    def product(self, tiles: TileFormat, outputs: int, arguments: Arguments) -> Launch:
+        count = outputs // TILE
+
+        @cache
+        def bound(products: Products, **constants: Any) -> BoundKernel:
+            files = "tiles", "cells", products.file, "matmul"
+            program = self._program(
+                *files, options=products.options, TEAM=products.team, **tiles.constants, **constants
+            )
+            return self._runtime.bind(program, "matmul", (*arguments, count))
+
+        def launch(counts: Counts) -> list[Dispatch]:
+            kernels, tuning = self.kernels, self.kernels.tuning
+            if counts.rows > tuning.few_up_to:
+                kernel = bound(kernels.many, ROWS=tuning.many_rows, TEAMS=tuning.many_teams)
+                return [
+                    kernel.over_groups(
+                        divide_up(counts.rows, tuning.many_rows), divide_up(count, tuning.many_teams)
+                    )
+                ]
+            rows = 1 if counts.rows == 1 else 4 if counts.rows <= 4 else _SLAB
+            depth = (
+                tuning.few_depth
+                if rows == 1
+                else min(tuning.few_depth, _MOST_GROUPS_SHARED // tuning.few_teams)
+            )
+            kernel = bound(kernels.few, FEW_ROWS=1, ROWS=rows, TEAMS=tuning.few_teams, DEPTH=max(depth, 1))
+            return [kernel.over_groups(divide_up(counts.rows, _SLAB), count)]
+
+        return launch
+
+    def float_product(self, outputs: int, arguments: Arguments) -> Launch:
+        program = self._program("matmul_floats", OUTPUTS=FLOAT_OUTPUTS, ROWS=_SLAB)
+        kernel = self._runtime.bind(program, "matmul_floats", arguments)
+        return lambda counts: [kernel.over_groups(outputs // FLOAT_OUTPUTS, divide_up(counts.rows, _SLAB))]
+
+    def _deltanet(self) -> cl.Program:
+        delta = self._shape.recurrent
+        constants: dict[str, Any] = {
+            "HEAD": delta.head_size,
+            "TAPS": delta.taps,
+            "BATCH": _BATCH,
+            "STATE_COLUMNS": _STATE_COLUMNS,
+        }
+        return self._program("feed", "deltanet", RUN=self._run, **constants)
+
+    def convolve(self, arguments: Arguments) -> Launch:
+        kernel, delta = self._runtime.bind(self._deltanet(), "convolve", arguments), self._shape.recurrent
+        heads = delta.channels // delta.head_size
+        return lambda counts: [kernel.over_groups(heads, divide_up(counts.longest, _BATCH), counts.spans)]
+
+    def recur(self, arguments: Arguments) -> Launch:
+        kernel = self._runtime.bind(self._deltanet(), "recur", arguments)
+        return lambda counts: [
+            kernel.over_groups(self._shape.recurrent.value_width // _STATE_COLUMNS, counts.spans)
+        ]
+
+    def gate_heads(self, arguments: Arguments) -> Launch:
+        return self._feeder(self._deltanet(), "gate_heads", self._shape.recurrent.value_width, arguments)
+
+    def _attention(self, *files: str, **constants: Any) -> cl.Program:
+        attention = self._shape.attention
+        constants |= {"HEAD": attention.head_size, "SHARING": attention.sharing}
+        constants |= {"SPLITS": _SPLITS, "SHORT_SPAN": _SHORT_SPAN}
+        return self._program("pages", *files, **constants)
+
+    def store_kv(self, arguments: Arguments) -> Launch:
+        program, attention = self._attention("feed", "attention_ends", RUN=self._run), self._shape.attention
+        kernel = self._runtime.bind(program, "store_kv", arguments)
+        return lambda counts: [kernel.over_groups(attention.sharing + 1, attention.kv_heads, counts.rows)]
+
+    def attend(self, arguments: Arguments) -> Launch:
+        attention = self._shape.attention
+        heads = attention.kv_heads
+        tile_rows = 4 if 4 * attention.sharing * attention.head_size <= _ATTENTION_QUERIES else 2
+
+        def bound(rows: int, splits_at_once: int) -> BoundKernel:
+            program = self._attention("attention", ROWS=rows, DIMS=attention.head_size // PAGE)
+            return self._runtime.bind(program, "attend", (*arguments, heads, splits_at_once))
+
+        short, whole, one_split = bound(1, 1), bound(tile_rows, _SPLITS), bound(tile_rows, 1)
+
+        def launch(counts: Counts) -> Iterator[Dispatch]:
+            # A launch for each split keeps a deep step far from the driver's time-out.
+            for first in range(0, heads * _SPLITS, heads) if counts.deep else [0]:
+                if counts.shortest <= _SHORT_SPAN:
+                    splits = 1 if counts.deep else _SPLITS
+                    rows = min(counts.longest, _SHORT_SPAN)
+                    yield short.over_groups(rows, counts.spans, heads * splits, last_from=first)
+                if counts.longest > _SHORT_SPAN:
+                    kernel, tiles = one_split if counts.deep else whole, divide_up(counts.longest, tile_rows)
+                    yield kernel.over_groups(tiles, counts.spans, heads, last_from=first)
+
+        return launch
+
+    def merge_heads(self, arguments: Arguments) -> Launch:
+        program, attention = self._attention("feed", "attention_ends", RUN=self._run), self._shape.attention
+        return self._feeder(program, "merge_heads", attention.heads * attention.head_size, arguments)
+
+    def likeliest(self, logits: Arguments, runs: Argument, picked: Argument) -> Launch | None:
+        if not KEPT <= self._shape.vocabulary <= RUN_LOGITS**2:
+            return None
+        program = self._program("likeliest", KEPT=KEPT)
+        lead = self._runtime.bind(program, "lead_runs", (*logits, runs))
+        pick = self._runtime.bind(program, "pick_likeliest", (*logits, runs, picked))
+        count = divide_up(self._shape.vocabulary, RUN_LOGITS)
+        return lambda counts: [lead.over_groups(count, counts.rows), pick.over_groups(1, counts.rows)]

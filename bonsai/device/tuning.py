@@ -1,0 +1,81 @@
+"""Trying ways to divide the products' work on the user's own card, and remembering the best."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import orjson
+import platformdirs
+import structlog
+import xxhash
+
+from bonsai.device.discovery import Device
+from bonsai.device.kernel_sets import GpuSet, KernelSet, Tuning
+from bonsai.device.layout import PAGE, divide_up
+from bonsai.device.stage import Stage, Work
+from bonsai.device.step import Span
+from bonsai.errors import BonsaiError
+
+_log = structlog.get_logger()
+# Each setting's choices, and the rows of the steps that it is timed on.
+_CHOICES = {
+    "few_teams": ((4, 8, 16), (1,)),
+    "few_depth": ((1, 2, 3, 5), (1,)),
+    "many_rows": ((8, 16, 32, 64), (256,)),
+    "many_teams": ((2, 4, 8, 16), (256,)),
+    "few_up_to": ((8, 16, 24, 32), (16, 24, 32)),
+}
+_TURNS = 3
+
+
+def _path(device: Device, kernels: GpuSet) -> Path:
+    key = xxhash.xxh3_64_hexdigest(repr((device.name, device.driver, kernels.label)).encode())
+    return platformdirs.user_cache_path("bonsai", appauthor=False) / f"tuning-{key}.json"
+
+
+def remembered(device: Device, kernels: KernelSet) -> KernelSet:
+    if not isinstance(kernels, GpuSet) or not (path := _path(device, kernels)).exists():
+        return kernels
+    try:
+        saved: dict[str, Any] = orjson.loads(path.read_bytes())
+        chosen = {name: choices[choices.index(saved[name])] for name, (choices, _) in _CHOICES.items()}
+    except (OSError, ValueError, KeyError, TypeError):
+        _log.warning("the saved tuning is damaged, and ignored", path=str(path))
+        return kernels
+    return replace(kernels, tuning=Tuning(**chosen))
+
+
+def tune(stage: Stage, most_rows: int, is_sound: Callable[[GpuSet], bool]) -> Iterator[str]:
+    """One setting at a time, its choices taking turns. Yields what it finds."""
+    best = stage.runtime.kernels
+    if not isinstance(best, GpuSet):
+        yield f"{best.name} has nothing to tune"
+        return
+    for name, (choices, steps) in _CHOICES.items():
+        trials = [replace(best, tuning=replace(best.tuning, **{name: choice})) for choice in choices]
+        seconds: dict[GpuSet, float] = dict.fromkeys(filter(is_sound, trials), float("inf"))
+        for trial in [*seconds] * _TURNS:
+            stage.retune(trial)
+            seconds[trial] = min(seconds[trial], sum(_time(stage, min(rows, most_rows)) for rows in steps))
+        best = min(seconds, key=seconds.__getitem__, default=best)
+        times = ", ".join(
+            f"{getattr(trial.tuning, name)}: {1000 * each:.1f} ms" for trial, each in seconds.items()
+        )
+        yield f"{name} = {getattr(best.tuning, name)} ({times})"
+    stage.retune(best)
+    path = _path(stage.runtime.device, best)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(orjson.dumps(asdict(best.tuning)))
+    except OSError as error:
+        raise BonsaiError(f"cannot save the tuning as {path}: {error.strerror}") from None
+    yield f"saved as {path}"
+
+
+def _time(stage: Stage, rows: int) -> float:
+    work, start = Work([Span([0] * rows, 0, 0, range(divide_up(rows, PAGE)), 0)]), time.perf_counter()
+    stage.begin(work)
+    stage.finish(work)
+    return time.perf_counter() - start

@@ -1,0 +1,87 @@
+// Causal attention, a page at a time. A work-group takes ROWS rows of a span and one KV head, and a
+// team of PAGE work-items has each query head: first a token each, for the scores, then DIMS of the
+// head each, for the values. With ROWS of 1 it serves the short spans, and otherwise the rest.
+
+#define EACH_ROW UNROLL for (int r = 0; r < ROWS; r++)
+typedef JOIN(float, DIMS) Dims;
+#define OWN_DIMS(partial) (((global Dims *)(partial)->weighted)[lane])
+
+// The third dimension counts KV heads within sets of `splits_at_once` splits.
+kernel WORK_GROUP(PAGE * SHARING) void attend(global const Step *step, global const float *projected, int stride,
+                                              int query_step, global const Page *pages, global Partial *partials,
+                                              int kv_heads, int splits_at_once) {
+    local float8 queries[SHARING][ROWS][HEAD / 8];
+    local float4 scores[SHARING][ROWS][PAGE / 4];
+    local float shares[SHARING][PAGE][ROWS];
+    Span span = step_span(step, get_group_id(1));
+    int first = get_group_id(0) * ROWS, rows = min(ROWS, span.rows - first);
+    int kv_head = get_global_id(2) % kv_heads, first_split = get_global_id(2) / kv_heads * splits_at_once;
+    if (rows <= 0 || (span.rows <= SHORT_SPAN) != (ROWS == 1)) return;
+    Row row = step_row(step, span.first_row + first);
+    int end = row.position + rows, team = ITEM / PAGE, lane = ITEM % PAGE, head = kv_head * SHARING + team;
+
+    EACH_ROW for (int i = lane; i < HEAD / 8; i += PAGE) {
+        size_t index = span.first_row + first + min(r, rows - 1);
+        queries[team][r][i] = ((global const float8 *)(projected + index * stride + head * query_step))[i];
+    }
+    MEET();
+    for (int split = first_split; split < first_split + splits_at_once && split * PAGE < end; split++) {
+        Dims sums[ROWS];
+        float largest[ROWS], total[ROWS];
+        EACH_ROW sums[r] = 0.0f, largest[r] = -INFINITY, total[r] = 0.0f;
+        for (int start = split * PAGE; start < end; start += SPLITS * PAGE) {
+            global const Page *page = pages + step_page(step, row, start / PAGE) * kv_heads + kv_head;
+            float2 dots[ROWS];
+            EACH_ROW dots[r] = 0.0f;
+            _Pragma("unroll 2") for (int i = 0; i < HEAD / 8; i++) {
+                float8 key = vloada_half8(lane, (global const half *)page->keys[i]);
+                EACH_ROW {
+                    float8 query = queries[team][r][i];
+                    dots[r] = fma(key.s23, query.s23, fma(key.s01, query.s01, dots[r]));
+                    dots[r] = fma(key.s67, query.s67, fma(key.s45, query.s45, dots[r]));
+                }
+            }
+            float score[ROWS];
+            EACH_ROW {
+                // The rest of the page holds later tokens, or whatever its last owner left.
+                bool seen = start + lane <= row.position + r;
+                score[r] = seen ? (dots[r].x + dots[r].y) * (1.0f / sqrt((float)HEAD)) : -INFINITY;
+                ((local float *)scores[team][r])[lane] = score[r];
+            }
+            MEET();
+            EACH_ROW {
+                float4 peaks = largest[r];
+                UNROLL for (int i = 0; i < PAGE / 4; i++) peaks = fmax(peaks, scores[team][r][i]);
+                float peak = max4(peaks), factor = fade(largest[r], peak);
+                sums[r] *= factor, total[r] *= factor, largest[r] = peak;
+                shares[team][lane][r] = score[r] == -INFINITY ? 0.0f : exp(score[r] - peak);
+            }
+            MEET();
+            _Pragma("unroll 2") for (int token = 0; token < min(PAGE, end - start); token++) {
+                Dims value = JOIN(vloada_half, DIMS)(lane, (global const half *)page->values[token]);
+                EACH_ROW {
+                    float share = shares[team][token][r];
+                    sums[r] = fma(value, (Dims)share, sums[r]);
+                    total[r] += share;
+                }
+            }
+        }
+
+        global Partial *own = partials + (first_place(step, span, get_group_id(1), first) + (ROWS == 1 ? split : 0)) * kv_heads * SHARING + head;
+#define EACH_ROW_IN_SPLIT EACH_ROW if (r < rows && split * PAGE <= row.position + r)
+        EACH_ROW_IN_SPLIT if (ROWS > 1 && split) {
+            global Partial *earlier = own + r * kv_heads * SHARING;
+            float both_largest = earlier->largest, both_total = earlier->total;
+            float2 factors = fold(&both_largest, &both_total, largest[r], total[r]);
+            sums[r] = fma(sums[r], (Dims)factors.y, OWN_DIMS(earlier) * factors.x);
+            largest[r] = both_largest, total[r] = both_total;
+        }
+        barrier(CLK_GLOBAL_MEM_FENCE);
+        EACH_ROW_IN_SPLIT {
+            global Partial *to = own + r * kv_heads * SHARING;
+            OWN_DIMS(to) = sums[r];
+            if (lane == 0) to->largest = largest[r], to->total = total[r];
+        }
+        barrier(CLK_GLOBAL_MEM_FENCE);
+    }
+}

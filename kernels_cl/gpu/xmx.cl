@@ -1,0 +1,90 @@
+// A block's integer sums on Intel's matrix engines (see matmul.cl). A team is a sub-group, and a
+// lane owns every TEAM-th column. With EMULATED, shuffles stand in for the matrix call.
+
+#define COLUMN_STEP TEAM
+#define LANE_ROWS SLAB_ROWS
+#define TEAM_KERNEL __attribute__((intel_reqd_sub_group_size(TEAM)))
+#define TEAM_INDEX ((int)get_sub_group_id())
+#define LANE_COLUMN ((int)get_sub_group_local_id())
+#define LANE_ROW(r) (r)
+
+// A row's 32 bytes are spread over the lanes.
+#if TEAM == 8
+#define PART int
+#define UNSIGNED_PART uint
+#define READ_PARTS intel_sub_group_block_read
+#else
+#define PART short
+#define UNSIGNED_PART ushort
+#define READ_PARTS intel_sub_group_block_read_us
+#endif
+#if SLAB_ROWS == 1
+#define EACH(name) name
+#else
+#define EACH(name) JOIN(name, SLAB_ROWS)
+#endif
+typedef union { EACH(PART) all; PART each[SLAB_ROWS]; } Parts;
+typedef union { EACH(int) all; int each[SLAB_ROWS]; } Sums;
+
+// A column's 32 weights. There is no 1-bit call, so those become 2-bit.
+#if BITS == 8
+typedef union { int8 all; int each[8]; } Column;
+#define OPERAND_BITS 8
+#define MATRIX_CALL intel_sub_group_i8_i8_matrix_mad_k32
+#else
+typedef union { int2 all; int each[2]; } Column;
+#define OPERAND_BITS 2
+#define MATRIX_CALL intel_sub_group_i8_i2_matrix_mad_k32
+#endif
+
+#ifndef EMULATED
+
+#if BITS != 8
+// The compiler has this call, but its headers do not.
+EACH(int) __attribute__((overloadable)) MATRIX_CALL(EACH(PART) rows, int2 column, EACH(int) sums);
+#endif
+INLINE Sums multiply(Parts rows, Column column) { return (Sums){MATRIX_CALL(rows.all, column.all, (EACH(int))0)}; }
+
+#else
+
+static __attribute__((noinline)) int emulate(int part, Column column) {
+    int sum = 0;
+    UNROLL for (int k = 0; k < 32; k++) {
+        int input = (char)(intel_sub_group_shuffle(part, k / (32 / TEAM)) >> k % (32 / TEAM) * 8);
+        int field = k * OPERAND_BITS;
+        sum += input * (column.each[field / 32] << (32 - OPERAND_BITS - field % 32) >> (32 - OPERAND_BITS));
+    }
+    return sum;
+}
+INLINE Sums multiply(Parts rows, Column column) {
+    Sums sums;
+    EACH_ROW sums.each[r] = emulate(rows.each[r], column);
+    return sums;
+}
+
+#endif
+
+typedef union {
+    uint8 reads[GROUP_WORDS * LANE_COLUMNS / 8];
+    uint words[GROUP_WORDS][LANE_COLUMNS];
+} Weights;
+
+INLINE void load_weights(global const Group *group, Weights *weights) {
+    UNROLL for (int i = 0; i < GROUP_WORDS * LANE_COLUMNS / 8; i++)
+        weights->reads[i] = intel_sub_group_block_read8((global const uint *)group->words + i * 8 * TEAM);
+}
+
+INLINE void block_sums(const Weights *weights, int block, Inputs inputs, int at,
+                       int sums[LANE_ROWS][LANE_COLUMNS]) {
+    Parts rows = {JOIN(as_, EACH(PART))(EACH(READ_PARTS)((global const UNSIGNED_PART *)(inputs.quads + 8 * at)))};
+    EACH_COLUMN {
+        Column column;
+#if BITS == 1
+        column.all = as_int2((uint2)(weights->words[block][c] << 1, weights->words[block][c]) | 0x55555555u);
+#else
+        UNROLL for (int w = 0; w < BITS; w++) column.each[w] = weights->words[block * BITS + w][c];
+#endif
+        Sums products = multiply(rows, column);
+        EACH_ROW sums[r][c] = products.each[r];
+    }
+}
