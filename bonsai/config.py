@@ -120,7 +120,11 @@ def load_config(flags: Mapping[str, Any], environment: Mapping[str, str] = os.en
     path = Path(named or "config.yaml").expanduser()
     given: dict[str, tuple[Any, str]] = {}  # each value, and where it came from
     if named or path.exists():
-        given = {key: (value, f"{path}: {key}") for key, value in _read_file(path).items()}
+        try:
+            given = {key: (value, f"{path}: {key}") for key, value in _read_file(path).items()}
+        except BonsaiError as error:
+            found = "" if named else " (it was found in the working directory; --config names another)"
+            raise BonsaiError(f"{error}{found}") from None
     for key in Config.model_fields:
         if value := environment.get(variable := f"BONSAI_{key.upper()}"):
             given[key] = value, variable

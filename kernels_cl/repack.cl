@@ -94,19 +94,19 @@ INLINE ushort read_group(global const uchar *from, uint *words, global int *faul
 
 #endif
 
-// A work-item converts one group of STRIP rows. Rows past `rows` get zero scales. A `strip_step`
-// of 2 leaves room for a second tensor to be interleaved.
+// A work-item converts one group of STRIP rows. Rows past `rows` get zero scales. `interleaved`
+// leaves every other strip to a second tensor.
 kernel void repack(global const uchar *source, int rows, global Group *tiles, int first_strip,
-                   int strip_step, global int *faults) {
+                   int interleaved, global int *faults) {
     size_t group = get_global_id(0), groups = get_global_size(0);
     size_t strip = get_global_id(1);
-    size_t target = (first_strip + strip * strip_step) * STRIP;
+    size_t target = (first_strip + (strip << interleaved)) * STRIP;
     global Group *to = tiles + target / TILE * groups + group;
     for (int i = 0; i < STRIP; i++) {
         size_t row = strip * STRIP + i, lane = target % TILE + i;
         uint words[GROUP_WORDS] = {0};
         global const uchar *from = source + (row * groups + group) * ROW_GROUP_BYTES;
         to->scales[lane] = row < rows ? read_group(from, words, faults) : 0;
-        UNROLL for (int word = 0; word < GROUP_WORDS; word++) to->words[word][lane] = finish_word(words[word]);
+        UNROLL for (int word = 0; word < GROUP_WORDS; word++) WORD(to, word, lane) = finish_word(words[word]);
     }
 }

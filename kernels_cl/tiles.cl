@@ -28,6 +28,9 @@ typedef struct {
 
 // The matrix engines want signed weights in their own order instead: 2-bit and 8-bit ones one after
 // another, and of 1-bit ones (set for -1) the first 16 in the even bits and the rest in the odd.
+// XMX is their width. A block's words lie column by column, as a block read must leave them in registers.
+#define WORD(group, word, column) \
+    ((global uint *)(group)->words)[((word) / BITS * TILE + (column) / XMX * XMX) * BITS + (word) % BITS * XMX + (column) % XMX]
 #define FIELD(weight) (BITS == 1 ? (weight) % 16 * 2 + (weight) / 16 : (weight) * BITS)
 #define FIELD_MASK ((1u << BITS) - 1)
 
@@ -42,11 +45,13 @@ INLINE uint finish_word(uint planes) {
 
 INLINE float4 whole_weights(global const Group *group, int lane, int quad) {
     int4 fields = FIELD(quad % PLANES * 4 + (int4)(0, 1, 2, 3));
-    int4 weights = (int4)as_int(group->words[quad / PLANES][lane]) << (32 - BITS - fields) >> (32 - BITS);
+    int4 weights = (int4)as_int(WORD(group, quad / PLANES, lane)) << (32 - BITS - fields) >> (32 - BITS);
     return convert_float4(BITS == 1 ? weights | 1 : weights);
 }
 
 #else
+
+#define WORD(group, word, column) (group)->words[word][column]
 
 INLINE uint finish_word(uint planes) { return planes; }
 

@@ -34,7 +34,7 @@ def _emulate(given: argparse.Namespace, folder: Path) -> Iterator[Job]:
     intel = {"OCL_ICD_VENDORS": str(install.intel_cpu_runtime()), "TEST_DRIVER": "Intel"}
     for name, driver in (("gpu", {}), ("xmx8", intel), ("xmx16", intel)):
         yield name, partial(_faults_in, *_PYTEST, *_SET_TESTS, "-m", "each_set", TEST_KERNELS=name, **driver)
-    yield "mma.sync", partial(_faults_in, *_PYTEST, "tests/device/check_mma.py", **intel)
+    yield "mma.sync and tunings", partial(_faults_in, *_PYTEST, "tests/device/check_emulated.py", **intel)
 
 
 def _races(given: argparse.Namespace, folder: Path) -> Iterator[Job]:

@@ -3,6 +3,7 @@
 import os
 import struct
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -19,6 +20,7 @@ FORMAT_VERSION = 1
 _MAGIC = b"BONSAIKV"
 # Magic, version, whether it is a checkpoint, bytes of ids, worth, bytes of data, key, parent, ids.
 _HEADER = struct.Struct(f"<8sIHHQQ{KEY_BYTES}s{KEY_BYTES}s{4 * PAGE}s")
+_ABANDONED_AFTER_S = 60  # before that, another server may be writing it
 _CHECKSUM_BYTES = 16
 OVERHEAD_BYTES = _HEADER.size + _CHECKSUM_BYTES
 
@@ -63,7 +65,7 @@ class Folder:
     def scan(self) -> list[Header]:
         """The entries, least recently used first. Removes what a killed server left half written."""
         found = []
-        for path in [*self._path.glob("*.entry"), *self._path.glob("*.partial")]:
+        for path in self._path.glob("*.entry"):
             with suppress(OSError), path.open("rb") as file:
                 header = _read_header(file)[0]
                 if path == self._file(header.link):
@@ -71,6 +73,10 @@ class Folder:
                     continue
             with suppress(OSError):
                 path.unlink()
+        for path in self._path.glob("*.partial"):
+            with suppress(OSError):
+                if path.stat().st_mtime < time.time() - _ABANDONED_AFTER_S:
+                    path.unlink()
         return [header for _, header in sorted(found)]
 
     def write(self, link: Link, is_checkpoint: bool, worth: int, data: Bytes) -> None:

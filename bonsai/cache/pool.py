@@ -93,7 +93,7 @@ class Pool:
         for other in self._waiting:
             self._mark_shared_prefix(lease, other)
         self._count(lease, {store for store, _ in found})
-        self.advance_loads()
+        self.tend()
 
     def grow(self, lease: Lease) -> None:
         for _ in range(self.missing_pages(lease)):
@@ -101,7 +101,10 @@ class Pool:
                 self._device.evict()
             lease.pages.append(self._pages.pop())
 
-    def advance_loads(self) -> None:
+    def tend(self) -> None:
+        """Call it before each step: it moves loads along, and keeps idle pages to their budget."""
+        while self._device.idle_bytes > self._setup.device_budget and not self.tiers.has_backlog:
+            self._device.evict()
         for lease in self._started:
             for load in self.tiers.advance_loads(lease.loads):
                 if load.store in self.tiers.blocks:
@@ -116,17 +119,22 @@ class Pool:
     def save(self, lease: Lease, mark: Mark) -> None:
         """Checkpoint it where it stands."""
         position = lease.computed
-        if position == lease.saved:
+        if not position or lease.loads:
             return
         worth = position - lease.saved if mark == Mark.PASSING else position
         worth *= _PROTECTED_WEIGHT if mark >= Mark.SYSTEM else 1
         lease.saved = position
-        link, blocks = lease.chain.checkpoint(position), map(lease.chain.block, range(position // PAGE))
-        self.tiers.keep_checkpoint(link, self._checkpoint_place(lease), worth, blocks)
+        link = lease.chain.checkpoint(position)
+        self.tiers.keep_checkpoint(lease.chain, position, self._checkpoint_place(lease), worth)
         self._protect(lease, position)
         for other in self._waiting:
             if other.cached < position < len(other.tokens) and other.chain.checkpoint(position) == link:
                 other.cached = position
+
+    def save_parked(self, lease: Lease) -> None:
+        """Only each time that it has come twice as far: two long reads may take turns for minutes."""
+        if lease.computed >= 2 * lease.saved:
+            self.save(lease, Mark.PASSING)
 
     def release(self, lease: Lease) -> None:
         self._waiting.pop(lease, None)
@@ -144,8 +152,6 @@ class Pool:
         self._slots.append(lease.slot)
         self._pages += reversed(lease.pages[len(lease.shared) :])
         lease.slot, lease.pages, lease.computed, lease.shared, lease.protected = None, [], 0, [], []
-        while self._device.idle_bytes > self._setup.device_budget:
-            self._device.evict()
 
     def clear(self) -> None:
         """Forget all that is not in use or pinned."""

@@ -113,8 +113,9 @@ class Store(ABC):
             self._offer(entry)
             self.idle_bytes += entry.size
 
-    def refresh(self, entry: Entry) -> None:
+    def refresh(self, entry: Entry, least_worth: int = 0) -> None:
         self.pin(entry)
+        entry.worth = max(entry.worth, least_worth)
         self.unpin(entry)
 
     def evict(self) -> bool:

@@ -9,11 +9,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
-from bonsai.cache.chain import Link
+import structlog
+
+from bonsai.cache.chain import Chain, Link
 from bonsai.cache.disk import OVERHEAD_BYTES, Folder, Header
 from bonsai.cache.stores import BlockStore, CheckpointStore, Entry, Store
+from bonsai.device.layout import PAGE
 from bonsai.device.transfer import Bytes, Place, Transfer
 
+_log = structlog.get_logger()
 _BATCH_BYTES = 128 << 20  # to the device between two steps, so that streams flow meanwhile
 
 
@@ -84,13 +88,18 @@ class Tiers:
         self._transit_limit = max(_BATCH_BYTES, 2 * (setup.page_bytes + setup.state_bytes))
         for number, (link, is_checkpoint, worth, size) in enumerate(setup.on_disk, 1):
             past = number / len(setup.on_disk) - 1
-            entry = Entry(link, size + OVERHEAD_BYTES, worth)
-            if not self._disk(is_checkpoint).add(entry):
+            store, entry = self._disk(is_checkpoint), Entry(link, size + OVERHEAD_BYTES, worth)
+            if store.counts.budget_bytes and not store.add(entry):
                 self._delete(entry, True)
 
     @property
     def idle(self) -> bool:
         return not (self._after or self._jobs or self._jobs_out or self._unwritten)
+
+    @property
+    def has_backlog(self) -> bool:
+        """Whether the disk may still want blocks from the device."""
+        return bool(self._unwritten)
 
     def take_transfers(self) -> list[Transfer]:
         self._write_backlog()
@@ -125,19 +134,23 @@ class Tiers:
         else:
             self._save_to_host(self.host_blocks, link, Place(page), 0)
 
-    def keep_checkpoint(self, link: Link, place: Place, worth: int, blocks: Iterator[Link]) -> None:
-        """The disk also gets `blocks`, those before it."""
-        host, disk = self.checkpoints
+    def keep_checkpoint(self, chain: Chain, position: int, place: Place, worth: int) -> None:
+        """The disk also gets the blocks before it."""
+        (host, disk), link, size = self.checkpoints, chain.checkpoint(position), self._setup.bytes_of(place)
         if entry := host.get(link):
-            host.refresh(entry)
-        elif self._setup.bytes_of(place):
+            host.refresh(entry, worth)
+        elif size:
             self._save_to_host(host, link, place, worth)
-        if self.disk_blocks.counts.budget_bytes:
-            self._unwritten |= {block: False for block in blocks if not self.disk_blocks.get(block)}
-        if disk.counts.budget_bytes and host.get(link):
+        # Blocks past the budget could only push out those that they follow.
+        fitting = self.disk_blocks.counts.budget_bytes // (self._setup.page_bytes + OVERHEAD_BYTES)
+        blocks = map(chain.block, range(min(position // PAGE, fitting)))
+        self._unwritten |= {block: False for block in blocks if not self.disk_blocks.get(block)}
+        if not (size and disk.counts.budget_bytes) or (fitting and fitting < position // PAGE):
+            return
+        if host.get(link):
             self._unwritten[link] = True
-        elif disk.counts.budget_bytes and self._setup.bytes_of(place):
-            self._write(link, True, worth, place)  # now or never: the state moves on
+        elif not self._write(link, True, worth, place):  # now or never: the state moves on
+            _log.warning("not cached: the disk is behind, and checkpoint_host has no room", bytes=size)
 
     def clear(self) -> None:
         self._unwritten.clear()

@@ -21,7 +21,6 @@ _STATE_COLUMNS = 32
 _SPLITS = 32  # parts in which attention reduces a context
 _SHORT_SPAN = 8
 _ATTENTION_QUERIES = 6144  # floats: with their scores they fit 32 KB of local memory
-_MOST_GROUPS_SHARED = 16  # of several rows, for the same reason
 
 
 def partial_places(rows: int, spans: int) -> int:
@@ -79,12 +78,8 @@ class GpuOperations:
                     )
                 ]
             rows = 1 if counts.rows == 1 else 4 if counts.rows <= 4 else _SLAB
-            depth = (
-                tuning.few_depth
-                if rows == 1
-                else min(tuning.few_depth, _MOST_GROUPS_SHARED // tuning.few_teams)
-            )
-            kernel = bound(kernels.few, FEW_ROWS=1, ROWS=rows, TEAMS=tuning.few_teams, DEPTH=max(depth, 1))
+            depth = tuning.few_depth if rows == 1 else 1  # more rows need the registers
+            kernel = bound(kernels.few, FEW_ROWS=1, ROWS=rows, TEAMS=tuning.few_teams, DEPTH=depth)
             return [kernel.over_groups(divide_up(counts.rows, _SLAB), count)]
 
         return launch

@@ -77,10 +77,12 @@ XMX16 = GpuSet(
     Products("xmx", 16),
     Products("xmx", 16, _MORE_REGISTERS),
     Tuning(many_rows=32),
-    ("XMX",),
+    ("XMX=16",),
 )
-XMX8 = GpuSet("xmx8", "xmx8", Products("xmx", 8), Products("xmx", 8, _MORE_REGISTERS), Tuning(), ("XMX",))
-GPU = GpuSet("gpu", "gpu", _DOT, _DOT, Tuning())
+XMX8 = GpuSet(
+    "xmx8", "xmx8", Products("xmx", 8), Products("xmx", 8, _MORE_REGISTERS), Tuning(few_depth=2), ("XMX=8",)
+)
+GPU = GpuSet("gpu", "gpu", _DOT, _DOT, Tuning(many_rows=8))
 GPU_DP4A = GpuSet("gpu", "gpu with dp4a", _DOT, _DOT, Tuning(few_teams=16), ("NVIDIA",))
 GPU_MMA = replace(
     GPU_DP4A,

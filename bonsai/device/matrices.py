@@ -84,7 +84,14 @@ class TensorLoader:
                 if real_rows > 0:
                     data = tensor.read(strip * STRIP * row_bytes, real_rows * row_bytes)
                     runtime.write(self._staging, data).wait()
-                arguments = self._staging, real_rows, buffer, first + strip * step, step, device_faults
+                arguments = (
+                    self._staging,
+                    real_rows,
+                    buffer,
+                    first + strip * step,
+                    int(interleave),
+                    device_faults,
+                )
                 kernel = runtime.bind(program, "repack", arguments)
                 runtime.launch([kernel.over_items(width // tile_format.group, taken)])
             runtime.read(device_faults, faults).wait()

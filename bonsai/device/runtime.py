@@ -136,7 +136,9 @@ def recipe(
     kernels: KernelSet, files: tuple[str, ...], options: tuple[str, ...], constants: dict[str, int]
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """A program's files and build options."""
-    constants = constants | {"PAGE": PAGE, "TILE": TILE} | dict.fromkeys(kernels.macros, 1)
+    constants = constants | {"PAGE": PAGE, "TILE": TILE}
     # Decaying state drifts into denormals, which some CPUs handle a hundred times slower.
-    defines = (f"-D{name}={value}" for name, value in constants.items())
+    defines = (
+        f"-D{each}" for each in (*kernels.macros, *(f"{name}={value}" for name, value in constants.items()))
+    )
     return ("common", *files), ("-cl-denorms-are-zero", *options, *defines)

@@ -54,8 +54,10 @@ class Engine:
         if self.failure:
             raise RequestError("internal", self.failure)
         job = Job(next(self._numbers), request, self.loaded.config.outbox_limit, self._forget)
+        # Offline requests leave half of the queue to the others.
+        kept_free = self.loaded.config.queue_limit // 2 if request.offline else 0
         try:
-            if len(self._live) >= self._capacity:
+            if len(self._live) >= self._capacity - kept_free:
                 raise trio.WouldBlock
             self._intake.send_nowait(job)
         except trio.WouldBlock:

@@ -1,5 +1,6 @@
 """The intake actor: template, tokenize and check each request, in order of arrival."""
 
+import structlog
 import trio
 
 from bonsai.cache.chain import Chain
@@ -11,6 +12,7 @@ from bonsai.engine.loading import Loaded
 from bonsai.engine.request import Request
 from bonsai.errors import RequestError
 
+_log = structlog.get_logger()
 _TEMPLATE_FIELDS = {"messages", "tools", "enable_thinking", "preserve_thinking"}
 
 
@@ -24,6 +26,9 @@ async def run_intake(
             chain, marks = await trio.to_thread.run_sync(_prepare, job, loaded, abandon_on_cancel=True)
         except RequestError as error:
             job.fail(Failed(error.code, str(error)))
+        except Exception:
+            _log.exception("intake failed", request=job.number)
+            job.fail(Failed("internal", "the prompt could not be prepared; the server's log has the cause"))
         else:
             await prepared.send(Generation(job, chain, marks, loaded))
 

@@ -5,7 +5,6 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from bonsai.cache.placement import Mark
 from bonsai.cache.pool import Pool
 from bonsai.config import Config
 from bonsai.device.layout import divide_up
@@ -89,7 +88,7 @@ class Planner:
         return notices
 
     def next_step(self, now_ms: float) -> Step | None:
-        self.pool.advance_loads()
+        self.pool.tend()
         for sequence in [each for each in self._reading if each.load_failed]:
             self._requeue(sequence)
         self._choose_class()
@@ -178,7 +177,7 @@ class Planner:
                 self.pool.grow(sequence)
 
     def _yield(self, sequence: Sequence, reason: YieldReason) -> None:
-        self.pool.save(sequence, Mark.PASSING)
+        self.pool.save_parked(sequence)
         self._notices.append(Yield(sequence, reason))
 
     def _requeue(self, sequence: Sequence) -> None:
@@ -196,25 +195,31 @@ class Planner:
 
     def _next_reader(self) -> Sequence | None:
         started, waiting = self._served(self._reading), self._served(self.waiting)
-        if not (reads := [each for each in started if not each.loads]):
-            has_slot = len(started + self._served(self._decoding)) < self._slots
-            return waiting[0] if waiting and has_slot and self._fits(waiting[0]) else None
-        for read in reads:
-            if read.patience_ms <= 0:
-                return read
-        return next((each for each in waiting if self._overtakes(each, reads[-1])), reads[-1])
-
-    def _overtakes(self, sequence: Sequence, reader: Sequence) -> bool:
-        def is_shorter() -> bool:
-            return rules.gives_way(reader.remaining, sequence.remaining, self._config.give_way_ratio)
-
-        # Fitting it looks it up afresh, and its prefix may have been evicted while it waited.
+        if reads := [each for each in started if not each.loads]:
+            due = [read for read in reads if read.patience_ms <= 0]
+            return due[0] if due else self._overtaker(reads[-1]) or reads[-1]
+        if not waiting or len(started + self._served(self._decoding)) >= self._slots:
+            return None
+        first = waiting[0]
+        if self._can_start(first):
+            return first
+        # Others may pass one that lacks pages, but not once it lacks only what later arrivals hold.
+        later = sum(len(each.pages) for each in self._reading + self._decoding if each.number > first.number)
         return (
-            is_shorter()
-            and not self.pool.will_serve(reader, sequence)
-            and self._fits(sequence)
-            and is_shorter()
+            self._overtaker(first) if self.pool.missing_pages(first) > self.pool.free_pages + later else None
         )
+
+    def _overtaker(self, ahead: Sequence) -> Sequence | None:
+        def is_shorter(sequence: Sequence) -> bool:
+            return rules.gives_way(ahead.remaining, sequence.remaining, self._config.give_way_ratio)
+
+        # Trying it looks it up afresh, and its prefix may have been evicted while it waited.
+        shorter = filter(is_shorter, self._served(self.waiting))
+        return next((each for each in shorter if self._can_start(each) and is_shorter(each)), None)
+
+    def _can_start(self, sequence: Sequence) -> bool:
+        shares_a_read = any(self.pool.will_serve(read, sequence) for read in self._served(self._reading))
+        return not shares_a_read and self._fits(sequence)
 
     def _fits(self, sequence: Sequence) -> bool:
         """Whether it could start, if need be on memory that offline requests hold."""

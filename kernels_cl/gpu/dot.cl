@@ -8,9 +8,14 @@
 #define LANE_COLUMN LANE
 #define LANE_ROW(r) (r)
 
-typedef struct { uint words[GROUP_WORDS][LANE_COLUMNS]; } Weights;
+typedef struct {
+    uint words[GROUP_WORDS][LANE_COLUMNS];
+    float scales[LANE_COLUMNS];
+} Weights;
+#define WEIGHT_SCALE(weights, c) (weights).scales[c]
 
 INLINE void load_weights(global const Group *group, Weights *weights) {
+    EACH_COLUMN weights->scales[c] = vload_half(LANE_COLUMN + c * COLUMN_STEP, (global const half *)group->scales);
     UNROLL for (int w = 0; w < GROUP_WORDS; w++)
         EACH_COLUMN weights->words[w][c] = group->words[w][LANE + c * TEAM];
 }

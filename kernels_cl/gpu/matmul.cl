@@ -5,6 +5,8 @@
 #define PARAMETERS                                                                              \
     global const Step *step, int outputs_only, global const Group *tiles, int width,            \
         global int *blocks, int mode, global float *out, int out_column, int out_stride, int tile_count
+#define EACH_HALF_COLUMN UNROLL for (int c = 0; c < LANE_COLUMNS / 2; c++)
+#define PARTNER (c + LANE_COLUMNS / 2)
 #define BLOCK_STEP (ROWS == 1 ? 1 : SLAB)
 
 // One group of one slab, before the weights' scales.
@@ -20,10 +22,6 @@ INLINE void group_sums(const Weights *weights, Inputs inputs, int slab, int grou
             EACH_COLUMN scaled[r][c] = block ? fma((float)sums[r][c], scale, scaled[r][c]) : sums[r][c] * scale;
         }
     }
-}
-
-INLINE float weight_scale(global const Group *group, int c) {
-    return vload_half(LANE_COLUMN + c * COLUMN_STEP, (global const half *)group->scales);
 }
 
 // A column of the tile's first half, and its partner in the second: under SWIGLU, gate and up.
@@ -47,7 +45,7 @@ INLINE void store(float first, float second, int mode, global float *row, int ti
 // Few rows are bound by memory, so a work-group's teams all read one tile, DEPTH groups each at a
 // time. They leave each group's sums in local memory, to be added up in order.
 kernel WORK_GROUP(TEAMS * TEAM) TEAM_KERNEL void matmul(PARAMETERS) {
-    local float shared[ROUND][ROWS + 1][TILE];  // the extra row is the weights' scales
+    local float2 shared[ROUND][ROWS + 1][TILE / 2];  // as `store` pairs them; the extra row is the scales
     int slab = get_group_id(0), tile = get_group_id(1), groups = width / GROUP;
     int rows = outputs_only ? step->outputs : step->rows;
     Inputs inputs = inputs_in(blocks, rows, width);
@@ -56,29 +54,26 @@ kernel WORK_GROUP(TEAMS * TEAM) TEAM_KERNEL void matmul(PARAMETERS) {
     EACH_PAIR totals[p] = 0.0f;
     for (int start = 0; start < groups; start += ROUND) {
         Weights weights[DEPTH];
-        float scales[DEPTH][LANE_COLUMNS];
         UNROLL for (int d = 0; d < DEPTH; d++) {
-            global const Group *group = tiles + (uint)min(start + d * TEAMS + TEAM_INDEX, groups - 1);
-            load_weights(group, &weights[d]);
-            EACH_COLUMN scales[d][c] = weight_scale(group, c);
+            uint offset = mul24(min(start + d * TEAMS + TEAM_INDEX, groups - 1), (int)sizeof(Group));
+            load_weights((global const Group *)((global const char *)tiles + offset), &weights[d]);
         }
         MEET();
         UNROLL for (int d = 0; d < DEPTH; d++) {
             int place = d * TEAMS + TEAM_INDEX;
-            if (start + place < groups) {
-                float scaled[LANE_ROWS][LANE_COLUMNS];
-                group_sums(&weights[d], inputs, slab, start + place, width, scaled);
-                EACH_COLUMN {
-                    EACH_ROW shared[place][LANE_ROW(r)][LANE_COLUMN + c * COLUMN_STEP] = scaled[r][c];
-                    shared[place][ROWS][LANE_COLUMN + c * COLUMN_STEP] = scales[d][c];
-                }
+            float scaled[LANE_ROWS][LANE_COLUMNS];
+            if (start + place < groups) group_sums(&weights[d], inputs, slab, start + place, width, scaled);
+            else EACH_ROW EACH_COLUMN scaled[r][c] = 0.0f;
+            EACH_HALF_COLUMN {
+                int column = LANE_COLUMN + c * COLUMN_STEP;
+                EACH_ROW shared[place][LANE_ROW(r)][column] = (float2)(scaled[r][c], scaled[r][PARTNER]);
+                shared[place][ROWS][column] = (float2)(WEIGHT_SCALE(weights[d], c), WEIGHT_SCALE(weights[d], PARTNER));
             }
         }
         MEET();
-        EACH_PAIR for (int place = 0; place < min(ROUND, groups - start); place++) {
-            local const float *sums = &shared[place][PAIR / (TILE / 2)][PAIR % (TILE / 2)];
-            local const float *scale = &shared[place][ROWS][PAIR % (TILE / 2)];
-            totals[p] = fma((float2)(sums[0], sums[TILE / 2]), (float2)(scale[0], scale[TILE / 2]), totals[p]);
+        EACH_PAIR _Pragma("unroll 4") for (int place = 0; place < ROUND; place++) {
+            int column = PAIR % (TILE / 2);
+            totals[p] = fma(shared[place][PAIR / (TILE / 2)][column], shared[place][ROWS][column], totals[p]);
         }
     }
     EACH_PAIR {
@@ -103,19 +98,17 @@ kernel WORK_GROUP(TEAMS * TEAM) TEAM_KERNEL void matmul(PARAMETERS) {
     EACH_SLAB EACH_ROW EACH_COLUMN totals[s][r][c] = 0.0f;
     for (int group = 0; group < groups; group++, tiles++) {
         Weights weights;
-        float scales[LANE_COLUMNS];
         load_weights(tiles, &weights);
-        EACH_COLUMN scales[c] = weight_scale(tiles, c);
         EACH_SLAB {
             float scaled[LANE_ROWS][LANE_COLUMNS];
             group_sums(&weights, inputs, slab + s, group, width, scaled);
-            EACH_ROW EACH_COLUMN totals[s][r][c] = fma(scaled[r][c], scales[c], totals[s][r][c]);
+            EACH_ROW EACH_COLUMN totals[s][r][c] = fma(scaled[r][c], WEIGHT_SCALE(weights, c), totals[s][r][c]);
         }
     }
     EACH_SLAB EACH_ROW {
         size_t row = (slab + s) * SLAB + LANE_ROW(r);
-        UNROLL for (int c = 0; c < LANE_COLUMNS / 2; c++) if (row < rows)
-            store(totals[s][r][c], totals[s][r][c + LANE_COLUMNS / 2], mode, out + row * out_stride + out_column,
+        EACH_HALF_COLUMN if (row < rows)
+            store(totals[s][r][c], totals[s][r][PARTNER], mode, out + row * out_stride + out_column,
                   tile, LANE_COLUMN + c * COLUMN_STEP);
     }
 }

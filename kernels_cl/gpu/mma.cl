@@ -42,9 +42,14 @@ static __attribute__((noinline)) int4 multiply(uint4 a, int2 b, int4 c) {
 
 #endif
 
-typedef struct { uint codes[GROUP / BLOCK][2][LANE_COLUMNS]; } Weights;
+typedef struct {
+    uint codes[GROUP / BLOCK][2][LANE_COLUMNS];
+    float scales[LANE_COLUMNS];
+} Weights;
+#define WEIGHT_SCALE(weights, c) (weights).scales[c]
 
 INLINE void load_weights(global const Group *group, Weights *weights) {
+    EACH_COLUMN weights->scales[c] = vload_half(LANE_COLUMN + c * COLUMN_STEP, (global const half *)group->scales);
     UNROLL for (int i = 0; i < GROUP / 16; i++) EACH_COLUMN {
         int quad = 4 * i | LANE_QUAD;
         uint word = group->words[quad / PLANES][LANE_COLUMN + c * COLUMN_STEP] >> quad % PLANES * BITS;

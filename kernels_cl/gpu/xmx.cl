@@ -1,6 +1,8 @@
 // A block's integer sums on Intel's matrix engines (see matmul.cl). A team is a sub-group, and a
 // lane owns every TEAM-th column. With EMULATED, shuffles stand in for the matrix call.
 
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+
 #define COLUMN_STEP TEAM
 #define LANE_ROWS SLAB_ROWS
 #define TEAM_KERNEL __attribute__((intel_reqd_sub_group_size(TEAM)))
@@ -64,12 +66,23 @@ INLINE Sums multiply(Parts rows, Column column) {
 
 #endif
 
-typedef union {
-    uint8 reads[GROUP_WORDS * LANE_COLUMNS / 8];
-    uint words[GROUP_WORDS][LANE_COLUMNS];
+#if TEAM == 8
+#define COLUMNS(name) name##4
+#else
+#define COLUMNS(name) name##2
+#endif
+
+typedef struct {
+    union {
+        uint8 reads[GROUP_WORDS * LANE_COLUMNS / 8];
+        uint words[GROUP / BLOCK][LANE_COLUMNS][BITS];
+    };
+    union { COLUMNS(ushort) all; half each[LANE_COLUMNS]; } scales;
 } Weights;
+#define WEIGHT_SCALE(weights, c) ((float)(weights).scales.each[c])
 
 INLINE void load_weights(global const Group *group, Weights *weights) {
+    weights->scales.all = COLUMNS(intel_sub_group_block_read_us)(group->scales);
     UNROLL for (int i = 0; i < GROUP_WORDS * LANE_COLUMNS / 8; i++)
         weights->reads[i] = intel_sub_group_block_read8((global const uint *)group->words + i * 8 * TEAM);
 }
@@ -80,9 +93,9 @@ INLINE void block_sums(const Weights *weights, int block, Inputs inputs, int at,
     EACH_COLUMN {
         Column column;
 #if BITS == 1
-        column.all = as_int2((uint2)(weights->words[block][c] << 1, weights->words[block][c]) | 0x55555555u);
+        column.all = as_int2((uint2)(weights->words[block][c][0] << 1, weights->words[block][c][0]) | 0x55555555u);
 #else
-        UNROLL for (int w = 0; w < BITS; w++) column.each[w] = weights->words[block * BITS + w][c];
+        UNROLL for (int w = 0; w < BITS; w++) column.each[w] = weights->words[block][c][w];
 #endif
         Sums products = multiply(rows, column);
         EACH_ROW sums[r][c] = products.each[r];

@@ -1,5 +1,6 @@
 """A hit from any tier gives the bits of a cold run, and a tier that fails is only a miss."""
 
+import os
 import shutil
 import stat
 import threading
@@ -158,5 +159,8 @@ def test_format_1_stays_as_it_is(tmp_path):
     )
     written = (tmp_path / "bonsai-v1" / f"{'6b' * 16}.entry").read_bytes()
     assert written == head + b"data" + xxhash.xxh3_128_digest(head + b"data")
-    (tmp_path / "bonsai-v1" / "left.partial").write_bytes(written)
-    assert Folder(tmp_path).scan() == [Header(link, True, 7, 4)] and len(list(tmp_path.glob("*/*"))) == 1
+    for name in ("abandoned", "busy"):
+        (tmp_path / "bonsai-v1" / f"{name}.partial").write_bytes(written)
+    os.utime(tmp_path / "bonsai-v1" / "abandoned.partial", (0, 0))
+    assert Folder(tmp_path).scan() == [Header(link, True, 7, 4)]
+    assert [path.stem for path in tmp_path.glob("*/*.partial")] == ["busy"]

@@ -1,24 +1,31 @@
 import os
 
 import numpy as np
+import pytest
 
 from bonsai.config import Config
-from bonsai.device.discovery import choose_devices
+from bonsai.device.discovery import choose_devices, list_devices
 from bonsai.device.kernel_sets import candidates
 from bonsai.device.layout import PAGE
 from bonsai.device.step import Span
 from bonsai.engine.loading import load_forward
 
 CONTEXT = 256
-[DEVICE] = choose_devices(None)
+_DRIVER = os.environ.get("TEST_DRIVER")
+DEVICE = (
+    next(each for each in list_devices() if _DRIVER in each.driver) if _DRIVER else choose_devices(None)[0]
+)
 # The GPU sets are slow to build and to emulate, so tools.check_kernels names them here.
 RUNNABLE_SETS = os.environ.get("TEST_KERNELS", "").split() or [
     kernels.name for kernels, obstacle in candidates(DEVICE, "auto") if not obstacle
 ]
 
 
-def forward_of(model, kernels="auto"):
-    config = Config(kernels=kernels, context=CONTEXT, slots=8, chunk=CONTEXT)
+EACH_SET = [pytest.param(name, marks=pytest.mark.each_set) for name in RUNNABLE_SETS]
+
+
+def forward_of(model, kernels="auto", context=CONTEXT):
+    config = Config(device=DEVICE.index, kernels=kernels, context=context, slots=8, chunk=CONTEXT)
     return load_forward(config, model)
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from bonsai.device.reference import Reference, log_softmax, unpack
 from bonsai.weights.open import open_model
-from tests.device.support import RUNNABLE_SETS, all_logits, forward_of
+from tests.device.support import EACH_SET, all_logits, forward_of
 from tools.record_llamacpp import CASES, FIXTURES
 
 LLAMACPP = np.load(FIXTURES / "llamacpp.npz")
@@ -42,7 +42,7 @@ def test_the_reference_agrees_with_llamacpp(case, standin, model_of):
     assert np.abs(ours - LLAMACPP[f"{case}.exact"]).max() < 1e-3
 
 
-@pytest.mark.parametrize("kernels", RUNNABLE_SETS)
+@pytest.mark.parametrize("kernels", EACH_SET)
 @pytest.mark.parametrize("case", CASES)
 def test_the_engine_errs_little_more_than_llamacpp(case, kernels, model_of):
     model = model_of(CASES[case])
@@ -91,7 +91,7 @@ def test_the_reference_agrees_with_transformers_on_the_starter(starter):
     assert np.abs(starter_error(Reference(starter).logprobs(TRANSFORMERS["prompt"]))).max() < 1e-3
 
 
-@pytest.mark.parametrize("kernels", RUNNABLE_SETS)
+@pytest.mark.parametrize("kernels", EACH_SET)
 def test_on_the_starter_the_engine_errs_little_more_than_llamacpp_at_8_bits(starter, kernels):
     ours = starter_error(engine_logprobs(starter, kernels, TRANSFORMERS["prompt"]))
     assert rms(ours) <= 1.5 * rms(LLAMACPP["starter.packed"] - TRANSFORMERS["logprobs"])
@@ -104,12 +104,13 @@ def test_on_the_starter_the_engine_errs_little_more_than_llamacpp_at_8_bits(star
         (["Q2_0_G64", "Q2_0_G128", "PQ2_0", "PTQ1_0"], {"ternary": True, "rotation": 1, "gates": "BF16"}),
     ],
 )
-def test_every_packing_gives_the_same_bits(packings, fields, model_of):
+@pytest.mark.parametrize("kernels", EACH_SET)
+def test_every_packing_gives_the_same_bits(kernels, packings, fields, model_of):
     first, *others = (model_of(packing=packing, **fields) for packing in packings)
-    expected = all_logits(forward_of(first), PROMPT[:40])
+    expected = all_logits(forward_of(first, kernels), PROMPT[:40])
     for model in others:
         assert np.array_equal(unpack(model.tensors["output.weight"]), unpack(first.tensors["output.weight"]))
-        assert np.array_equal(all_logits(forward_of(model), PROMPT[:40]), expected)
+        assert np.array_equal(all_logits(forward_of(model, kernels), PROMPT[:40]), expected)
 
 
 def test_the_mtp_layer_is_ignored(model_of):
@@ -117,11 +118,12 @@ def test_the_mtp_layer_is_ignored(model_of):
     assert np.array_equal(plain, with_mtp)
 
 
-def test_groups_of_64_may_have_scales_of_their_own(standin, model_of, tmp_path):
+@pytest.mark.parametrize("kernels", EACH_SET)
+def test_groups_of_64_may_have_scales_of_their_own(kernels, standin, model_of, tmp_path):
     recipe = CASES["ternary-outliers"]
     data = np.fromfile(standin(recipe), np.uint8)
     tensor = model_of(recipe).tensors["output.weight"]
     data[tensor.offset : tensor.offset + tensor.nbytes].reshape(-1, 36)[:, 19] ^= 0x80  # the second sign
     data.tofile(tmp_path / "halves.gguf")
     model = open_model(str(tmp_path / "halves.gguf"))
-    assert rms(engine_logprobs(model, prompt=PROMPT[:16]) - Reference(model).logprobs(PROMPT[:16])) < 0.1
+    assert rms(engine_logprobs(model, kernels, PROMPT[:16]) - Reference(model).logprobs(PROMPT[:16])) < 0.1

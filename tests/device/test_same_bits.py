@@ -1,23 +1,23 @@
-import itertools
-
 import numpy as np
 import pytest
 
 from bonsai.device.layout import PAGE
 from bonsai.device.step import Span
-from tests.device.support import CONTEXT, RUNNABLE_SETS, forward_of, read_in_chunks
+from tests.device.support import CONTEXT, EACH_SET, forward_of, read_in_chunks
 from tools.record_llamacpp import CASES
 
 PROMPTS = np.random.default_rng(1).integers(0, 397, (3, 150)).tolist()
 
 
-@pytest.fixture(
-    scope="module", params=itertools.product(RUNNABLE_SETS, ["binary", "rotated", "dense-yarn"]), ids=str
-)
-def alone(request, model_of):
+@pytest.fixture(scope="module", params=EACH_SET)
+def kernels(request):
+    return request.param
+
+
+@pytest.fixture(scope="module", params=["binary", "rotated", "dense-yarn"])
+def alone(request, kernels, model_of):
     """A model on the device, and each prompt's logits when read a token at a time."""
-    kernels, case = request.param
-    forward = forward_of(model_of(CASES[case]), kernels)
+    forward = forward_of(model_of(CASES[request.param]), kernels)
     return forward, [read_in_chunks(forward, prompt, [1] * len(prompt)) for prompt in PROMPTS]
 
 

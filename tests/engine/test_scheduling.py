@@ -239,3 +239,31 @@ async def test_slots_decode_in_groups_so_that_stages_overlap(world_with, autojum
         streams = [world.ask(1, max_tokens=50) for _ in range(4)]
         await world.settle()
         assert all(np.median(np.diff(stream.token_times)) == pytest.approx(20) for stream in streams)
+
+
+async def test_short_requests_pass_one_that_lacks_pages_but_cannot_starve_it(world_with, autojump_clock):
+    async def endless_short_requests():
+        while True:
+            await world.ask(16, max_tokens=40).done.wait()
+
+    async with world_with(pages=100) as world:
+        older = world.ask(1600, max_tokens=600)
+        await trio.sleep(3)
+        large = world.ask(3190)
+        await trio.sleep(0.1)
+        await (short := world.ask(16)).done.wait()
+        for _ in range(2):
+            world.nursery.start_soon(endless_short_requests)
+            await trio.sleep(0.2)
+        with trio.fail_after(60):
+            await large.done.wait()
+        assert short.wait_ms < 50 and older.done.is_set()
+
+
+async def test_offline_requests_leave_room_in_the_queue(world_with, autojump_clock):
+    async with world_with(slots=1, queue_limit=4) as world:
+        with pytest.raises(RequestError, match="queue is full"):
+            for _ in range(5):
+                world.ask(100, offline=True)
+        await (online := world.ask(100)).done.wait()
+        assert online.job.outcome == "length"

@@ -1,0 +1,64 @@
+"""What the tiny stand-ins' short prompts do not reach."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from bonsai.config import Config
+from bonsai.device import stage
+from bonsai.device.layout import PAGE
+from bonsai.device.reference import Reference, log_softmax
+from bonsai.device.step import Span
+from bonsai.engine.loading import load
+from bonsai.engine.sampling import Draw, sample
+from bonsai.weights.model import SamplingDefaults
+from tests.device.support import DEVICE, EACH_SET, forward_of, read_in_chunks
+from tests.server.support import HELLO, serving, text_of
+
+pytestmark = pytest.mark.parametrize("kernels", EACH_SET)
+
+
+def test_a_context_that_wraps_round_the_splits_and_is_cut_into_launches(kernels, model_of, monkeypatch):
+    model, prompt = model_of(size="tiny-dense"), np.random.default_rng(3).integers(0, 397, 1100).tolist()
+    forward, pages = forward_of(model, kernels, 2048), range(2048 // PAGE)
+    whole = read_in_chunks(forward, prompt, [256] * 5, pages=pages)[1099]
+    errors = log_softmax(whole) - Reference(model).logprobs(prompt)[-1]
+    assert np.sqrt(np.mean(errors**2)) < 0.1
+    for limit in (0, 1 << 40):
+        monkeypatch.setattr(stage, "_DEEP_ATTENTION", limit)
+        for start in (1099, 1095, 1070):  # a dense model can go back
+            assert np.array_equal(forward.step([Span(prompt[start:], start, 0, pages, 1)])[0], whole)
+
+
+def test_the_likeliest_tokens_sample_as_all_logits_do(kernels, model_of):
+    forward = forward_of(model_of(), kernels)
+    spans = [Span([5, 6, 7], 0, slot, [slot], 2, likeliest_suffice=bool(slot)) for slot in (0, 1)]
+    _, everything, _, likeliest = forward.step(spans)
+    for position in range(20):
+        draw = Draw(SamplingDefaults(1.5, 0.9, 20, 0.01), 1, 0, position, 20)
+        wide, narrow = sample(everything, draw), sample(likeliest, draw)
+        assert draw.likeliest_suffice and wide.token == narrow.token
+        assert np.allclose(wide.logprobs, narrow.logprobs, atol=1e-5)
+
+
+def test_a_nan_among_the_weights_gives_no_token(kernels, standin, model_of, tmp_path):
+    model, data = model_of(), bytearray(standin().read_bytes())
+    output = model.tensors["output.weight"]
+    data[output.offset + 72 * 300 : output.offset + 72 * 300 + 2] = b"\xff\xff"  # one row's first scale
+    (tmp_path / "nan.gguf").write_bytes(data)
+    damaged = replace(
+        model, tensors=model.tensors | {output.name: replace(output, path=tmp_path / "nan.gguf")}
+    )
+    [row] = forward_of(damaged, kernels).step([Span([1], 0, 0, [0], 1, likeliest_suffice=True)])
+    assert sample(row, Draw(SamplingDefaults(0, 1, 0), 0, 0, 0, None)) is None
+
+
+async def test_it_serves_and_health_names_it(kernels, standin):
+    model = str(standin(script=(b"Hm", b"</think>", b"Yes.")))
+    loaded = load(Config(model=model, device=DEVICE.index, kernels=kernels, context=256, chunk=32))
+    async with serving(loaded) as client, client.socket() as socket:
+        assert (await client.http.get("/health")).json()["kernels"] == kernels
+        cold, warm = [await socket.generate(messages=HELLO, logprobs=3, seed=1) for _ in range(2)]
+    assert text_of(cold) == "Yes." and warm[-1]["usage"]["prompt_tokens_details"]["cached_tokens"]
+    assert [each for each in cold if "logprobs" in each] == [each for each in warm if "logprobs" in each]

@@ -1,0 +1,119 @@
+"""Choosing, checking and tuning kernel sets. Fake devices stand for the cards that are not here."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import pytest
+
+from bonsai.device import runtime, self_test, tuning
+from bonsai.device.discovery import Device, hidden_gpus
+from bonsai.device.graph import Graph
+from bonsai.device.kernel_sets import GPU, GPU_MMA, XMX8, XMX16, Tuning, candidates
+from bonsai.device.memory import Room, plan_memory
+from bonsai.device.operations import Counts
+from bonsai.device.self_test import PROBES_27B, choose_kernel_set, probe_model
+from bonsai.errors import BonsaiError, KernelError
+from tests.device.support import DEVICE, RUNNABLE_SETS
+
+XMX = ["cl_intel_subgroup_matrix_multiply_accumulate"]
+
+
+def card(extensions=(), sizes=(), capability=None):
+    handle = SimpleNamespace(platform=SimpleNamespace(name="a GPU driver"))
+    return SimpleNamespace(
+        is_cpu=False,
+        handle=handle,
+        extensions=extensions,
+        sub_group_sizes=sizes,
+        nvidia_capability=capability,
+    )
+
+
+@pytest.mark.parametrize(
+    ("device", "labels"),
+    [
+        (card(XMX, [8, 16, 32]), ["xmx8", "gpu", "plain"]),
+        (card(XMX, [16, 32]), ["xmx16", "gpu", "plain"]),
+        (card([], [8, 16, 32]), ["gpu", "plain"]),
+        (card(capability=(9, 0)), ["gpu with mma.sync", "gpu with dp4a", "gpu", "plain"]),
+        (card(capability=(7, 5)), ["gpu with dp4a", "gpu", "plain"]),
+    ],
+)
+def test_what_each_card_is_offered(device, labels):
+    assert [kernels.label for kernels, obstacle in candidates(device, "auto") if not obstacle] == labels
+
+
+def test_a_set_that_answers_wrongly_is_passed_over_or_refused(monkeypatch, model_of):
+    def miscompiled(device, files, options):
+        return build(
+            device,
+            files,
+            tuple(each.replace("-DSHARING=2", "-DSHARING=1") for each in options)
+            if fast(options)
+            else options,
+        )
+
+    def fast(options):
+        return "-DX86" in options
+
+    build, probe = runtime._program, self_test.Probe.like(model_of())
+    monkeypatch.setattr(runtime, "_program", miscompiled)
+    monkeypatch.setattr(self_test, "self_test", self_test.self_test.__wrapped__)
+    kernels, passed_over = choose_kernel_set(DEVICE, "auto", probe)
+    assert kernels.name == "plain" and "self-test is off by" in passed_over[RUNNABLE_SETS[0]]
+    with pytest.raises(BonsaiError, match=f"the kernel set {RUNNABLE_SETS[0]} does not work.*self-test"):
+        choose_kernel_set(DEVICE, RUNNABLE_SETS[0], probe)
+
+
+def test_local_memory_is_checked_against_the_device(monkeypatch):
+    monkeypatch.setattr(Device, "local_memory", 1024)
+    on_device = runtime.Runtime(DEVICE, GPU)
+    with pytest.raises(KernelError, match="bytes of local memory, and the device has 1,024"):
+        on_device.bind(on_device.program("gpu/teams", "gpu/likeliest", KEPT=32), "pick_likeliest", ())
+
+
+@pytest.mark.parametrize("kernels", [XMX8, XMX16, GPU_MMA])
+def test_a_token_of_the_27b_takes_at_most_700_launches(kernels):
+    model = probe_model(PROBES_27B["ternary"])  # a DeltaNet layer and an attention layer
+    plan = plan_memory(model, [Room(1 << 40, 1 << 40, kernels)], context=8, slots=1, parking=0, chunk=1)
+    first, last = (Graph(MagicMock(kernels=kernels), model, plan, range(n, n + 1), int) for n in (0, 1))
+    delta, rest = (
+        sum(len(list(launch(Counts(1, 1, 1, 1, False)))) for launch in launches)
+        for launches in (first.trunk[1:], [*last.trunk, *last.head, last.pick_likeliest])
+    )
+    once = 6  # embed, gather, norm, the output product and two to pick
+    assert 48 * delta + 16 * (rest - once) + once <= 700
+
+
+def test_tuning_finds_the_quickest_sound_shapes_and_remembers_them(monkeypatch, tmp_path):
+    def seconds(stage, rows):
+        shapes = stage.runtime.kernels.tuning
+        return (
+            abs(shapes.few_teams - 4) + abs(shapes.few_depth - 2) + 1 / shapes.many_rows + shapes.many_teams
+        )
+
+    monkeypatch.setattr(tuning, "_path", lambda *_: tmp_path / "tuning.json")
+    monkeypatch.setattr(tuning, "_time", seconds)
+    stage = SimpleNamespace(runtime=SimpleNamespace(kernels=GPU, device=DEVICE))
+    stage.retune = lambda kernels: setattr(stage.runtime, "kernels", kernels)
+    list(tuning.tune(stage, 512, lambda kernels: kernels.tuning.many_rows < 64))
+    assert (
+        tuning.remembered(DEVICE, GPU) == stage.runtime.kernels == replace(GPU, tuning=Tuning(4, 2, 8, 32, 2))
+    )
+    (tmp_path / "tuning.json").write_text('{"few_teams": 999}')
+    assert tuning.remembered(DEVICE, GPU) == GPU
+
+
+def test_a_gpu_that_opencl_does_not_see_gets_advice(tmp_path, monkeypatch):
+    vendor = tmp_path / "sys/class/drm/renderD128/device/vendor"
+    vendor.parent.mkdir(parents=True)
+    vendor.write_text("0x8086\n")
+    assert "pass /dev/dri" in next(hidden_gpus([], tmp_path))
+    (tmp_path / "dev/dri/renderD128").mkdir(parents=True)
+    assert "install intel-opencl-icd" in next(hidden_gpus([], tmp_path))
+    monkeypatch.setattr("os.access", lambda *_: False)
+    assert "group `render`" in next(hidden_gpus([], tmp_path))
+    assert not list(
+        hidden_gpus([SimpleNamespace(is_cpu=False, handle=SimpleNamespace(vendor_id=0x8086))], tmp_path)
+    )
