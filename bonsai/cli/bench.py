@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Sequence
 from functools import partial
+from statistics import median
 
 import numpy as np
 import orjson
@@ -18,6 +19,7 @@ from bonsai.device.kernel_sets import KernelSet
 from bonsai.device.layout import PAGE, divide_up
 from bonsai.device.memory import gigabytes
 from bonsai.device.self_test import Probe, self_test
+from bonsai.device.stage import Work
 from bonsai.device.step import Likeliest, Span
 from bonsai.device.tuning import tune
 from bonsai.engine.loading import load_forward
@@ -51,6 +53,8 @@ def main(arguments: argparse.Namespace) -> None:
     chunk = config.chunk or config.max_chunk
     rounds = [_rates(forward, prompt, chunk, arguments.decode_tokens) for _ in range(arguments.repeats)]
     prefill, decode = map(max, zip(*rounds, strict=True))
+    tokens = [forward.run(Work([Span([0], 0, 0, [0], 1, True)])) for _ in range(5)]
+    launches, queueing_ms = tokens[0].launches, median(work.queueing_ms for work in tokens)
     peak = _peak_memory()  # before the bandwidth test adds its own buffer
     # One token's stages come one after another, so their times at full bandwidth add up.
     read = sum(stage.bytes_read_a_token for stage in forward.stages)
@@ -73,6 +77,8 @@ def main(arguments: argparse.Namespace) -> None:
             "weight_bytes_per_token": read,
             "bandwidth_bytes_per_second": bandwidth,
             "bandwidth_share": share,
+            "launches_per_token": launches,
+            "queueing_ms_per_token": queueing_ms,
         }
         print(orjson.dumps(report, option=orjson.OPT_INDENT_2).decode())
     else:
@@ -82,6 +88,7 @@ def main(arguments: argparse.Namespace) -> None:
             f"prefill      {prefill:.1f} tokens/s over {arguments.prompt_tokens} tokens\n"
             f"decode       {decode:.1f} tokens/s over {arguments.decode_tokens} tokens\n"
             f"bandwidth    decode reads weights at {share:.0%} of the measured {gigabytes(bandwidth)}/s\n"
+            f"host         {launches} launches a token, queued in {queueing_ms:.1f} ms\n"
             f"peak memory  {gigabytes(peak)} in this process"
         )
 

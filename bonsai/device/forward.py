@@ -35,10 +35,12 @@ class Forward:
                 f"{self.device} failed while loading ({error}); a smaller --context or fewer --slots may help"
             ) from None
 
-    def step(self, spans: Sequence[Span]) -> list[Logits]:
+    def run(self, work: Work) -> Work:
         """One stage after another, until it is done."""
-        work = Work(spans)
         for stage in self.stages:
             stage.begin(work)
             stage.finish(work)
-        return work.logits
+        return work
+
+    def step(self, spans: Sequence[Span]) -> list[Logits]:
+        return self.run(Work(spans)).logits

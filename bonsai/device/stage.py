@@ -1,5 +1,6 @@
 """One device's share of the layers. Reading prompts and decoding are both its one kind of work."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -30,6 +31,8 @@ class Work:
     transfers: Sequence[Transfer] = ()  # done first
     residual: NDArray[np.float32] | None = None  # between stages
     logits: list[Logits] = field(default_factory=list)  # for each output, in the spans' order
+    launches: int = 0
+    queueing_ms: float = 0.0  # of the host's own time
 
 
 class Stage:
@@ -57,11 +60,13 @@ class Stage:
         self.dispatches.cache_clear()
 
     def begin(self, work: Work) -> None:
+        start = time.thread_time()
         for transfer in work.transfers:
             self._copy(transfer)
         if work.spans:
             self._step(work)
         self.runtime.queue.flush()
+        work.queueing_ms += 1000 * (time.thread_time() - start)
 
     def finish(self, work: Work) -> None:
         self.runtime.queue.finish()
@@ -105,7 +110,8 @@ class Stage:
             for span in spans
             for _ in range(span.outputs)
         ]
-        runtime.launch(self.dispatches(counts, len(picks), any(picks)))
+        runtime.launch(dispatches := self.dispatches(counts, len(picks), any(picks)))
+        work.launches += len(dispatches)
         if not graph.head:
             work.residual = np.empty((counts.rows, self._shape.width), np.float32)
             events.append(runtime.read(graph.residual, work.residual))
