@@ -13,6 +13,13 @@ slots: auto               # requests served at once; auto is up to 8, while a 32
 host: 127.0.0.1           # the address to listen on
 port: 8000                # 0 takes any free port
 log_level: info           # debug, info, warning or error
+aliases: []               # other names that clients may give as the model; ["*"] accepts any
+api_key: ""               # if set, every route but /health needs it
+open_access: false        # allow listening beyond loopback with no api_key
+allowed_origins: []       # other sites whose pages may use the server, such as https://chat.example
+allowed_hosts: []         # names in the Host header, besides localhost, addresses and this machine's
+heartbeat_ms: 10000       # the longest silence on an HTTP stream
+max_choices: 16           # the most for n, best_of and beam_width
 max_request_size: 16MiB   # the largest HTTP body or WebSocket frame
 max_socket_requests: 256  # unfinished requests on one WebSocket
 queue_limit: 256          # requests that may wait beyond the slots; more are answered `overloaded`

@@ -56,6 +56,7 @@ _Natural = Annotated[int, Field(ge=0)]
 _Rows = Annotated[int, Field(ge=1, le=1024)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Duration = Annotated[float, Field(gt=0)]
+_Texts = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
 _Devices = Annotated[tuple[_Natural, ...], Field(min_length=1)]
 
 
@@ -76,6 +77,13 @@ class Config(BaseModel):
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], BeforeValidator(lambda level: str(level).lower())
     ] = "info"
+    aliases: _Texts = ()
+    api_key: Annotated[str, Field(pattern="^[!-~]*$", coerce_numbers_to_str=True, repr=False)] = ""
+    open_access: bool = False
+    allowed_origins: _Texts = ()
+    allowed_hosts: _Texts = ()
+    heartbeat_ms: _Duration = 10_000
+    max_choices: _Count = 16
     max_request_size: Annotated[ByteSize, Field(ge=1)] = ByteSize(16 << 20)
     max_socket_requests: _Count = 256
     queue_limit: _Natural = 256
@@ -130,11 +138,29 @@ def load_config(flags: Mapping[str, Any], environment: Mapping[str, str] = os.en
             given[key] = value, variable
         if flags.get(key) is not None:
             given[key] = flags[key], f"--{key.replace('_', '-')}"
+    return _validated(given)
+
+
+def config_from(settings: Mapping[str, Any]) -> Config:
+    """For a program's own settings: no file or variable is read."""
+    _check_keys(settings, "settings")
+    return _validated({key: (value, key) for key, value in settings.items()})
+
+
+def _check_keys(settings: Mapping[Any, Any], source: object) -> None:
+    for key in settings:
+        if key not in Config.model_fields:
+            nearest = difflib.get_close_matches(str(key).lower(), Config.model_fields, n=1, cutoff=0)[0]
+            raise BonsaiError(f"{source}: unknown key {key!r}; the nearest is {nearest!r}")
+
+
+def _validated(given: Mapping[str, tuple[Any, str]]) -> Config:
     try:
         return Config(**{key: value for key, (value, _) in given.items()})
     except ValidationError as error:
         first = error.errors()[0]
         value, source = given[str(first["loc"][0])]
+        value = "not shown" if first["loc"][0] == "api_key" else value
         raise BonsaiError(f"{source} is {value!r}: {first['msg'][0].lower()}{first['msg'][1:]}") from None
 
 
@@ -149,9 +175,6 @@ def _read_file(path: Path) -> dict[str, Any]:
         raise BonsaiError(f"{path}: {str(error).splitlines()[0]}; it must be YAML, saved as UTF-8") from None
     if not isinstance(settings, dict | None):
         raise BonsaiError(f"{path}: settings are lines such as `port: 8000`, with a space after the colon")
-    for key in settings or {}:
-        if key not in Config.model_fields:
-            nearest = difflib.get_close_matches(str(key).lower(), Config.model_fields, n=1, cutoff=0)[0]
-            raise BonsaiError(f"{path}: unknown key {key!r}; the nearest is {nearest!r}")
+    _check_keys(settings or {}, path)
     # A key with nothing after it keeps its default.
     return {key: value for key, value in (settings or {}).items() if value is not None}

@@ -27,9 +27,44 @@ class KernelError(BonsaiError):
     """A kernel cannot be built for the device, or does not fit it."""
 
 
-class RequestError(BonsaiError):
-    """One request failed; the server goes on."""
+class NotStartedError(BonsaiError):
+    """The model is not loaded, or no longer."""
 
-    def __init__(self, code: ErrorCode, message: str) -> None:
+
+class RequestError(BonsaiError):
+    """One request failed; the engine goes on."""
+
+    code: ErrorCode
+
+    def __init__(self, message: str, code: ErrorCode | None = None) -> None:
         super().__init__(message)
-        self.code = code
+        self.code = code or self.code
+
+
+class BadRequestError(RequestError):
+    code = "bad_request"
+
+
+class UnknownModelError(RequestError):
+    code = "unknown_model"
+
+
+class OverloadedError(RequestError):
+    code = "overloaded"
+
+
+class RequestTimeoutError(RequestError):
+    code = "timeout"
+
+
+class InternalError(RequestError):
+    code = "internal"
+
+
+def request_error(code: ErrorCode, message: str) -> RequestError:
+    kinds = {kind.code: kind for kind in RequestError.__subclasses__()}
+    return kinds.get(code, BadRequestError)(message, code)
+
+
+def first_cause(error: BaseException) -> BaseException:
+    return first_cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -13,7 +13,8 @@ _log = structlog.get_logger()
 _PROGRESS_EVERY_S = 2
 
 
-def configure_logs(level: str) -> None:
+def configure_own_logs(level: str) -> logging.Formatter:
+    """Returns what makes other libraries' logs look the same."""
     on_terminal = sys.stderr.isatty()
     stamps: list[structlog.typing.Processor] = [
         structlog.processors.add_log_level,
@@ -31,8 +32,12 @@ def configure_logs(level: str) -> None:
         wrapper_class=structlog.make_filtering_bound_logger(level),
         logger_factory=structlog.WriteLoggerFactory(sys.stderr),
     )
+    return structlog.stdlib.ProcessorFormatter(processor=renderer, foreign_pre_chain=stamps)
+
+
+def configure_logs(level: str) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(structlog.stdlib.ProcessorFormatter(processor=renderer, foreign_pre_chain=stamps))
+    handler.setFormatter(configure_own_logs(level))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
 

@@ -2,6 +2,7 @@ import itertools
 from functools import cache
 
 import pytest
+import structlog
 from hypothesis import HealthCheck, settings
 
 from bonsai.config import Config
@@ -59,3 +60,9 @@ async def scripted(loaded_with):
 async def babbling(loaded_with):
     async with serving(loaded_with()) as client:
         yield client
+
+
+@pytest.fixture(autouse=True)
+def _default_logging():
+    yield
+    structlog.reset_defaults()

@@ -39,7 +39,8 @@ class _Filled:
         start = time.perf_counter()
         for chain in chains:
             assert (
-                look_up(chain, [self._blocks], [self._checkpoints], True, 1).length == len(chain.tokens) - 1
+                look_up(chain, len(chain.tokens) - 1, [self._blocks], [self._checkpoints], True, 1).length
+                == len(chain.tokens) - 1
             )
         scale = 1e6 / (_SAMPLE_CHAINS * _CHAIN_BLOCKS)
         return scale * (time.perf_counter() - start), scale * evicting

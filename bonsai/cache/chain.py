@@ -1,6 +1,7 @@
 """Names for the prefixes of a list of tokens."""
 
 import bisect
+import copy
 import hashlib
 import struct
 from typing import NamedTuple
@@ -30,6 +31,11 @@ class Chain:
         self._root = _digest(b"root", _digest(b"weights", fingerprint) + salt.encode())
         self._blocks: list[Link] = []
         self.parent(len(tokens))
+
+    def extended(self, token: int) -> "Chain":
+        longer = copy.copy(self)
+        longer.tokens, longer._blocks = [*self.tokens, token], self._blocks.copy()
+        return longer
 
     def block(self, index: int) -> Link:
         while len(self._blocks) <= index:

@@ -15,6 +15,7 @@ class Lease:
     chain: Chain
     marks: dict[int, Mark] = field(default_factory=dict)  # where checkpoints are wanted
     pins_for_good: bool = False  # its blocks and its protected checkpoint outlast it
+    scored: int | None = None  # while its prompt's own logprobs are wanted: the rows that have given theirs
 
     cached: int = 0  # tokens that it began with; while it waits, what it can expect
     matched: int = 0  # tokens that agreed with cached KV
@@ -31,6 +32,11 @@ class Lease:
     def tokens(self) -> list[int]:
         """The prompt, then the reply so far."""
         return self.chain.tokens
+
+    @property
+    def reusable(self) -> int:
+        """The tokens whose logits it does not need."""
+        return len(self.tokens) - 1 if self.scored is None else self.scored
 
     @property
     def remaining(self) -> int:

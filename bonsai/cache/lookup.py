@@ -30,13 +30,13 @@ def _find(stores: Sequence[Store], link: Link) -> Found | None:
 
 def look_up(
     chain: Chain,
+    limit: int,
     block_stores: Sequence[Store],
     checkpoint_stores: Sequence[Store],
     recurrent: bool,
     ranks: int,
 ) -> Hit:
-    """Stores come fastest first. The last token is left out, as its logits are needed."""
-    limit = len(chain.tokens) - 1
+    """Stores come fastest first. The hit is no longer than `limit`."""
     blocks: list[Found] = []
     while len(blocks) < limit // PAGE and (found := _find(block_stores, chain.block(len(blocks)))):
         blocks.append(found)

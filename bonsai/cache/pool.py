@@ -60,7 +60,7 @@ class Pool:
 
     def will_serve(self, reader: Lease, waiting: Lease) -> bool:
         """Whether `reader` is on its way to a checkpoint that `waiting` can start from."""
-        common = min(reader.chain.common_length(waiting.chain), len(waiting.tokens) - 1)
+        common = min(reader.chain.common_length(waiting.chain), waiting.reusable)
         return any(
             max(reader.computed, waiting.cached + PAGE) < position <= common for position in reader.marks
         )
@@ -95,6 +95,20 @@ class Pool:
         self._count(lease, {store for store, _ in found})
         self.tend()
 
+    def fork(self, parent: Lease, child: Lease) -> bool:
+        """Start `child` where `parent` stands, sharing its full pages. False if there is no room."""
+        full = parent.computed // PAGE
+        if parent.slot is None or len(parent.shared) < full or not (self._slots and self.free_pages):
+            return False
+        self._started[child] = None
+        child.shared, child.pages = parent.shared.copy(), parent.pages[:full]
+        for entry in child.shared:
+            self._device.pin(entry)
+        child.slot, child.computed, child.saved = self._slots.pop(), parent.computed, parent.saved
+        self.grow(child)
+        self.tiers.copy(self._checkpoint_place(parent), self._checkpoint_place(child))
+        return True
+
     def grow(self, lease: Lease) -> None:
         for _ in range(self.missing_pages(lease)):
             if not self._pages:
@@ -128,7 +142,7 @@ class Pool:
         self.tiers.keep_checkpoint(lease.chain, position, self._checkpoint_place(lease), worth)
         self._protect(lease, position)
         for other in self._waiting:
-            if other.cached < position < len(other.tokens) and other.chain.checkpoint(position) == link:
+            if other.cached < position <= other.reusable and other.chain.checkpoint(position) == link:
                 other.cached = position
 
     def save_parked(self, lease: Lease) -> None:
@@ -136,7 +150,7 @@ class Pool:
         if lease.computed >= 2 * lease.saved:
             self.save(lease, Mark.PASSING)
 
-    def release(self, lease: Lease) -> None:
+    def release(self, lease: Lease, remember: bool) -> None:
         self._waiting.pop(lease, None)
         if lease.slot is None:
             return
@@ -144,7 +158,8 @@ class Pool:
         if lease.pins_for_good:
             self._protect(lease, lease.cached)  # a checkpoint from the disk has reached the host since
         else:
-            self.save(lease, Mark.END)
+            if remember:
+                self.save(lease, Mark.END)
             for store, entry in (*lease.protected, *((self._device, entry) for entry in lease.shared)):
                 store.unpin(entry)
         while lease.loads:
@@ -176,7 +191,12 @@ class Pool:
     def _look_up(self, lease: Lease) -> Hit:
         setup = self._setup
         hit = look_up(
-            lease.chain, self._block_stores, self.tiers.checkpoints, setup.state_bytes > 0, setup.ranks
+            lease.chain,
+            lease.reusable,
+            self._block_stores,
+            self.tiers.checkpoints,
+            setup.state_bytes > 0,
+            setup.ranks,
         )
         lease.cached, lease.matched = hit.length, hit.matched
         return hit
@@ -193,9 +213,7 @@ class Pool:
 
     def _mark_shared_prefix(self, reader: Lease, waiting: Lease) -> None:
         if self._keeps_checkpoints and reader.remaining > 1:
-            common = min(
-                reader.chain.common_length(waiting.chain), len(waiting.tokens) - 1, len(reader.tokens) - 1
-            )
+            common = min(reader.chain.common_length(waiting.chain), waiting.reusable, len(reader.tokens) - 1)
             mark_fork(reader.marks, common, max(reader.computed, waiting.cached))
 
     def _protect(self, lease: Lease, position: int) -> None:

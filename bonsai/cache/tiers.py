@@ -127,6 +127,9 @@ class Tiers:
         job.then(job)
         job.work, job.data = _nothing, None
 
+    def copy(self, source: Place, target: Place) -> None:
+        self._transfer(Transfer(target, 0, False, source=source), _nothing)
+
     def keep_block(self, link: Link, page: int) -> None:
         """Take over a block that is leaving the device."""
         if entry := self.host_blocks.get(link):

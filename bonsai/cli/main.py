@@ -7,7 +7,7 @@ import sys
 from importlib import metadata
 from typing import NoReturn
 
-from bonsai.errors import BonsaiError
+from bonsai.errors import BonsaiError, first_cause
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -46,6 +46,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     serve.add_argument("--host", help="the address to listen on (default: 127.0.0.1)")
     serve.add_argument("--port", help="the port to listen on (default: 8000)")
+    serve.add_argument("--api-key", help="require this key; BONSAI_API_KEY keeps it out of process lists")
+    serve.add_argument(
+        "--open-access", action="store_true", default=None, help="listen beyond loopback with no key"
+    )
+    serve.add_argument("--aliases", help="other names for the model, with commas between; '*' accepts any")
     serve.add_argument("--cache-dir", help="keep the prefix cache in this folder, to survive a restart")
 
     run = command("run", "answer one prompt", '--model starter "Why is the sky blue?"', '--raw "Once upon a"')
@@ -74,10 +79,6 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _first_cause(error: BaseException) -> BaseException:
-    return _first_cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
-
-
 def _leave(status: int) -> NoReturn:
     """Skip Python's teardown, which would wait for a download or a device that may never finish."""
     sys.stderr.flush()
@@ -90,7 +91,7 @@ def main() -> None:
         importlib.import_module(f"bonsai.cli.{arguments.command}").main(arguments)
         sys.stdout.flush()
     except BaseException as error:
-        match cause := _first_cause(error):
+        match cause := first_cause(error):
             case BonsaiError():
                 print(f"bonsai: {cause}", file=sys.stderr)
                 _leave(1)

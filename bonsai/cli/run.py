@@ -21,6 +21,7 @@ def main(arguments: argparse.Namespace) -> None:
     request = parse_request(
         vars(arguments)
         | {
+            "model": None,
             "prompt": text if arguments.raw else None,
             "messages": None if arguments.raw else [{"role": "user", "content": text}],
             "enable_thinking": False if arguments.no_thinking else None,

@@ -9,6 +9,7 @@ from bonsai.weights.tensor import Q1_0, Packing
 PAGE = 32  # tokens in a page of KV
 TILE = 32  # output rows in a tile of weights
 STRIP = 16  # half a tile: the unit in which tensors are stacked or interleaved
+SCORED_ROWS = 32  # of a prompt whose own logprobs are wanted, in one step
 ROW_PADDING = 64  # a product may read quantised rows up to a multiple of this
 RUN_LOGITS = 1024  # that one work-group looks through for the likeliest
 FLOAT_OUTPUTS = 4  # outputs of a float matrix that one work-item makes

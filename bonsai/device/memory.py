@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 from bonsai.device import gpu, layout, simd
 from bonsai.device.kernel_sets import GpuSet, KernelSet
-from bonsai.device.layout import PAGE, TileFormat, divide_up
+from bonsai.device.layout import PAGE, SCORED_ROWS, TileFormat, divide_up
 from bonsai.device.plan import MemoryPlan
 from bonsai.errors import BonsaiError
 from bonsai.weights.model import EMBEDDING, GATES, Model, Shape, is_matrix
@@ -37,7 +37,7 @@ def stays_float(model: Model, name: str) -> bool:
 
 def scratch_bytes(shape: Shape, kernels: KernelSet, rows: int, states: int) -> dict[str, int]:
     places = (gpu if isinstance(kernels, GpuSet) else simd).partial_places(rows, states)
-    return layout.scratch_bytes(shape, rows, states, places)
+    return layout.scratch_bytes(shape, rows, states + SCORED_ROWS, places)
 
 
 def weight_bytes(model: Model, layers: range | None = None) -> int:

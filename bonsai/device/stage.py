@@ -85,7 +85,12 @@ class Stage:
         copy = self.runtime.read if transfer.saving else self.runtime.write
         for buffer, paged, size in self._graph.stores:
             index = transfer.place.page if paged else transfer.place.slot
-            if index is not None and transfer.data is not None:
+            if index is not None and (source := transfer.source):
+                queue, start = self.runtime.queue, size * ((source.page if paged else source.slot) or 0)
+                cl.enqueue_copy(
+                    queue, buffer, buffer, src_offset=start, dst_offset=size * index, byte_count=size
+                )
+            elif index is not None and transfer.data is not None:
                 self._events.append(copy(buffer, transfer.data[transfer.copied :][:size], index * size))
                 transfer.copied += size
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from bonsai.device.layout import PAGE, divide_up
+from bonsai.device.layout import PAGE, SCORED_ROWS, divide_up
 from bonsai.device.plan import MemoryPlan
 
 _HEADER_INTS = _ROW_INTS = 4
@@ -39,7 +39,12 @@ class Span:
 
 
 def most_step_bytes(plan: MemoryPlan) -> int:
-    return 4 * (_HEADER_INTS + _ROW_INTS * plan.step_rows + plan.states * (4 + divide_up(plan.context, PAGE)))
+    return 4 * (
+        _HEADER_INTS
+        + SCORED_ROWS
+        + _ROW_INTS * plan.step_rows
+        + plan.states * (4 + divide_up(plan.context, PAGE))
+    )
 
 
 def encode_step(spans: Sequence[Span], plan: MemoryPlan, vocabulary: int) -> NDArray[np.int32]:
@@ -65,7 +70,7 @@ def encode_step(spans: Sequence[Span], plan: MemoryPlan, vocabulary: int) -> NDA
         assert 0 <= span.slot < plan.states and span.outputs <= len(span.tokens)
         tables.append(table)
         pages_at += len(table)
-    assert row_count <= plan.step_rows and output_count <= plan.states
+    assert row_count <= plan.step_rows and output_count <= plan.states + SCORED_ROWS
     assert len({span.slot for span in spans}) == len(spans)
     header = [row_count, output_count, spans_at, outputs_at]
     return np.concatenate([header, np.ravel(rows), places + outputs, *tables], dtype=np.int32)

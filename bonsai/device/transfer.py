@@ -22,4 +22,5 @@ class Transfer:
     size: int
     saving: bool  # from the device
     data: Bytes | None = None  # a save's is allocated when its turn comes, and stays None if that fails
+    source: Place | None = None  # on the device too: then there is no `data`
     copied: int = 0  # bytes: each device of a layer split has the next part

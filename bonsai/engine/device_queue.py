@@ -18,8 +18,8 @@ class Order:
     """It belongs to the device actors until the last hands it back."""
 
     work: Work
-    draws: list[Draw]  # one for each output
-    sampled: list[Sampled | None] = field(default_factory=list)
+    draws: list[list[Draw]]  # for each output
+    sampled: list[list[list[Sampled]]] = field(default_factory=list)  # for each of those
     busy_ms: float = 0.0
 
 
@@ -46,7 +46,8 @@ def _begin(stage: Stage, order: Order, first: bool) -> None:
 def _finish(stage: Stage, order: Order) -> None:
     stage.finish(order.work)
     if order.work.logits:
-        order.sampled = [sample(row, draw) for row, draw in zip(order.work.logits, order.draws, strict=True)]
+        rows = zip(order.work.logits, order.draws, strict=True)
+        order.sampled = [[sample(row, draw) for draw in draws] for row, draws in rows]
 
 
 async def run_device_queue(

@@ -17,7 +17,13 @@ from bonsai.engine.loading import Loaded
 from bonsai.engine.request import Request
 from bonsai.engine.scheduler import JobEnded, Message, Scheduler, Settle
 from bonsai.engine.timeline import Timeline
-from bonsai.errors import BonsaiError, RequestError
+from bonsai.errors import (
+    BadRequestError,
+    BonsaiError,
+    InternalError,
+    OverloadedError,
+    UnknownModelError,
+)
 
 _log = structlog.get_logger()
 _INBOX = 16
@@ -52,7 +58,10 @@ class Engine:
     def submit(self, request: Request) -> Job:
         """The caller must cancel the job if it stops listening."""
         if self.failure:
-            raise RequestError("internal", self.failure)
+            raise InternalError(self.failure)
+        self.check_model(request.model)
+        if request.branches > (most := self.loaded.config.max_choices):
+            raise BadRequestError(f"n, best_of and beam_width may be at most {most}")
         job = Job(next(self._numbers), request, self.loaded.config.outbox_limit, self._forget)
         # Offline requests leave half of the queue to the others.
         kept_free = self.loaded.config.queue_limit // 2 if request.offline else 0
@@ -61,11 +70,18 @@ class Engine:
                 raise trio.WouldBlock
             self._intake.send_nowait(job)
         except trio.WouldBlock:
-            raise RequestError("overloaded", "the queue is full; try again shortly") from None
+            raise OverloadedError("the queue is full; try again shortly") from None
         self._live[job] = trio.CancelScope()
         if request.timeout_ms:
             self._nursery.start_soon(self._expire, job, self._live[job])
         return job
+
+    def check_model(self, name: str | None) -> None:
+        own, aliases = self.loaded.name, self.loaded.config.aliases
+        if name and name != own and name not in aliases and "*" not in aliases:
+            raise UnknownModelError(
+                f"there is no model {name[:100]!r}: this server has {own!r}, and its `aliases` can add names",
+            )
 
     def stop(self, cause: str) -> None:
         self.failure = self.failure or cause

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 from bonsai.errors import ErrorCode
 from bonsai.text.reply import Channel
 
-FinishReason = Literal["stop", "length", "cancelled"]
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Logprob:
     id: int
     token: str
     bytes: list[int]
-    logprob: float
+    logprob: float | None  # None for a prompt's first token
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,40 @@ class Token:
 
 
 @dataclass(frozen=True)
+class _Call:
+    index: int  # of the choice
+    number: int  # of the call within it
+    call_id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
+class ToolCallDelta(_Call):
+    """The next part of a call's arguments."""
+
+    type: ClassVar = "tool_call_delta"
+
+
+@dataclass(frozen=True)
+class ToolCall(_Call):
+    """A finished call, with all its arguments as JSON text."""
+
+    type: ClassVar = "tool_call"
+
+
+@dataclass(frozen=True)
+class Ending:
+    finish_reason: FinishReason
+    stop: str | None = None  # the stop string, if it was one
+
+
+@dataclass(frozen=True)
+class CompletionDetails:
+    reasoning_tokens: int
+
+
+@dataclass(frozen=True)
 class PromptDetails:
     cached_tokens: int
 
@@ -62,6 +96,7 @@ class Usage:
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptDetails
+    completion_tokens_details: CompletionDetails
 
 
 @dataclass(frozen=True)
@@ -78,7 +113,8 @@ class Timings:
 @dataclass(frozen=True)
 class Done:
     type: ClassVar = "done"
-    finish_reason: FinishReason
+    finish_reason: FinishReason  # of the first choice
+    endings: list[Ending]
     usage: Usage
     timings: Timings
 
@@ -90,4 +126,5 @@ class Failed:
     message: str
 
 
-Event = Queued | Progress | Token | Done | Failed
+Output = Token | ToolCallDelta | ToolCall
+Event = Queued | Progress | Output | Done | Failed

@@ -5,15 +5,16 @@ import trio
 
 from bonsai.cache.chain import Chain
 from bonsai.cache.placement import Mark, place_marks
+from bonsai.engine.branch import first_branch
 from bonsai.engine.events import Failed
-from bonsai.engine.generation import Generation
+from bonsai.engine.generation import BeamSearch, Generation
 from bonsai.engine.job import Job
 from bonsai.engine.loading import Loaded
 from bonsai.engine.request import Request
-from bonsai.errors import RequestError
+from bonsai.errors import BadRequestError, RequestError
+from bonsai.schedule.sequence import Sequence
 
 _log = structlog.get_logger()
-_TEMPLATE_FIELDS = {"messages", "tools", "enable_thinking", "preserve_thinking"}
 
 
 async def run_intake(
@@ -23,40 +24,58 @@ async def run_intake(
         if job.ended:
             continue
         try:
-            chain, marks = await trio.to_thread.run_sync(_prepare, job, loaded, abandon_on_cancel=True)
+            generation = await trio.to_thread.run_sync(_prepare, job, loaded, abandon_on_cancel=True)
         except RequestError as error:
             job.fail(Failed(error.code, str(error)))
         except Exception:
             _log.exception("intake failed", request=job.number)
             job.fail(Failed("internal", "the prompt could not be prepared; the server's log has the cause"))
         else:
-            await prepared.send(Generation(job, chain, marks, loaded))
+            await prepared.send(generation)
 
 
-def _prepare(job: Job, loaded: Loaded) -> tuple[Chain, dict[int, Mark]]:
-    tokens, cache = _prompt_tokens(job.request, loaded), loaded.cache
-    # A dense model can go on from any block, and needs no checkpoints along the way.
-    marks = place_marks(tokens, loaded.tokenizer, loaded.config.checkpoint_every if cache.state_bytes else 0)
-    if job.pins:
-        marks = {len(tokens) - 1: Mark.SYSTEM}
-    return Chain(cache.fingerprint, job.request.cache_salt, tokens), marks
-
-
-def _prompt_tokens(request: Request, loaded: Loaded) -> list[int]:
-    tokenizer, context = loaded.tokenizer, loaded.plan.context
+def prompt_tokens(request: Request, loaded: Loaded) -> list[int]:
+    """It blocks."""
     if request.messages:
-        tokens = loaded.template.encode(**request.model_dump(include=_TEMPLATE_FIELDS, exclude_none=True))
-    elif isinstance(request.prompt, str):
-        tokens = tokenizer.encode(request.prompt, control=True)
-    else:
-        tokens = list(request.prompt or ())
-    if not tokens:
-        raise RequestError("bad_request", "the prompt is empty")
-    if len(tokens) >= context:
-        raise RequestError(
-            "context_length_exceeded",
-            f"the prompt has {len(tokens)} tokens, and the context of {context} must also hold a reply",
+        return loaded.template.encode(
+            [message.model_dump(exclude_none=True) for message in request.messages],
+            tools=request.tools or (),
+            effort=request.reasoning_effort,
+            continuing=request.continue_final_message,
+            enable_thinking=request.thinks,
+            preserve_thinking=request.preserve_thinking,
         )
-    if not 0 <= min(tokens) <= max(tokens) < len(tokenizer):
-        raise RequestError("bad_request", f"prompt: token ids must lie between 0 and {len(tokenizer) - 1}")
-    return tokens
+    if isinstance(request.prompt, str):
+        return loaded.tokenizer.encode(request.prompt, control=True)
+    return list(request.prompt or ())
+
+
+def _prepare(job: Job, loaded: Loaded) -> Generation:
+    request, tokenizer, context, cache = job.request, loaded.tokenizer, loaded.plan.context, loaded.cache
+    if not (tokens := prompt_tokens(request, loaded)):
+        raise BadRequestError("the prompt is empty")
+    if len(tokens) >= context:
+        raise BadRequestError(
+            f"the prompt has {len(tokens)} tokens, and the context of {context} must also hold a reply",
+            "context_length_exceeded",
+        )
+    for name, ids in (
+        ("prompt", tokens),
+        ("logit_bias", request.logit_bias),
+        ("stop_token_ids", request.stop_token_ids),
+    ):
+        tokenizer.check_ids(name, ids)
+    # A dense model can go on from any block, and needs no checkpoints along the way.
+    marks = place_marks(tokens, tokenizer, loaded.config.checkpoint_every if cache.state_bytes else 0)
+    sequence = Sequence(
+        chain=Chain(cache.fingerprint, request.cache_salt, tokens),
+        marks={len(tokens) - 1: Mark.SYSTEM} if job.pins else marks,
+        pins_for_good=job.pins,
+        scored=0 if request.echo and request.alternatives is not None else None,
+        number=job.number,
+        deadline_ms=job.arrived_ms
+        + (loaded.config.default_slo_ms if request.slo_ms is None else request.slo_ms),
+        offline=request.offline,
+    )
+    kind = BeamSearch if request.beam_width > 1 else Generation
+    return kind(job, sequence, first_branch(request, tokens, loaded), tokenizer)

@@ -1,13 +1,24 @@
 """A request under way: its outbox, and the handle that its client holds."""
 
 import math
+import uuid
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 
 import structlog
 import trio
 
-from bonsai.engine.events import Done, Event, Failed, FinishReason, PromptDetails, Timings, Token, Usage
+from bonsai.engine.events import (
+    CompletionDetails,
+    Done,
+    Ending,
+    Event,
+    Failed,
+    Output,
+    PromptDetails,
+    Timings,
+    Usage,
+)
 from bonsai.engine.request import Request
 
 _log = structlog.get_logger()
@@ -25,12 +36,14 @@ class Job:
     ) -> None:
         self.number = number
         self.request = request
+        self.id = request.request_id or uuid.uuid4().hex
         self.pins = False  # its prompt, less the last token, is to stay in the cache for good
         self.outcome: str | None = None  # the finish reason or the error code
         self.prompt_tokens = 0
         self.cached_tokens = 0
         self.matched_tokens = 0
         self.completion_tokens = 0
+        self.reasoning_tokens = 0
         self.arrived_ms = now_ms()
         self.expires_ms = self.arrived_ms + (request.timeout_ms or math.inf)
         self.started_ms: float | None = None
@@ -58,23 +71,23 @@ class Job:
 
     def cancel(self) -> None:
         """Does nothing once the job has ended."""
-        self.finish("cancelled")
+        self.finish([Ending("cancelled")] * self.request.n)
 
     def tell(self, event: Event) -> None:
         if self.ended:
             return
-        if self._outbox and type(event) is type(self._outbox[-1]) and not isinstance(event, Token):
+        if self._outbox and type(event) is type(self._outbox[-1]) and not isinstance(event, Output):
             self._outbox.pop()  # an unread status is out of date
         if len(self._outbox) < self._outbox_limit:
             self._outbox.append(event)
             self._changed.set()
-        elif isinstance(event, Token):
+        elif isinstance(event, Output):
             self.fail(Failed("slow_client", f"the client left {self._outbox_limit} events unread"))
 
-    def finish(self, reason: FinishReason) -> None:
-        total = self.prompt_tokens + self.completion_tokens
-        usage = Usage(self.prompt_tokens, self.completion_tokens, total, PromptDetails(self.cached_tokens))
-        self._end(Done(reason, usage, self._timings()), reason)
+    def finish(self, endings: list[Ending]) -> None:
+        counts = self.prompt_tokens, self.completion_tokens, self.prompt_tokens + self.completion_tokens
+        usage = Usage(*counts, PromptDetails(self.cached_tokens), CompletionDetails(self.reasoning_tokens))
+        self._end(Done(endings[0].finish_reason, endings, usage, self._timings()), endings[0].finish_reason)
 
     def fail(self, failure: Failed) -> None:
         self._end(failure, failure.code)
@@ -88,6 +101,7 @@ class Job:
         _log.info(
             "request ended",
             request=self.number,
+            id=self.id,
             outcome=outcome,
             prompt_tokens=self.prompt_tokens,
             completion_tokens=self.completion_tokens,

@@ -22,6 +22,7 @@ from bonsai.device.step import Span
 from bonsai.engine.cache_setup import host_budgets, pinned_prompts, set_up_cache
 from bonsai.logs import progress_bar
 from bonsai.schedule.speed import Speed, measure_speed
+from bonsai.text.grammar import Grammars
 from bonsai.text.template import ChatTemplate
 from bonsai.text.tokenizer import Tokenizer
 from bonsai.weights.model import Model
@@ -37,6 +38,7 @@ class Loaded:
     model: Model
     tokenizer: Tokenizer
     template: ChatTemplate
+    grammars: Grammars
     device: str
     kernels: str
     plan: MemoryPlan
@@ -98,7 +100,7 @@ def load(config: Config) -> Loaded:
         _log.info("concurrent read is off", reason="concurrent_read is false in the settings")
     return Loaded(
         config, _public_name(config.model, model), model, tokenizer, template,
-        forward.device, forward.kernels, forward.plan, speed,
+        Grammars(tokenizer, template.xml_calls),        forward.device, forward.kernels, forward.plan, speed,
         cache, pinned, forward.stages,
     )  # fmt: skip
 

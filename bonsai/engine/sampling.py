@@ -1,11 +1,13 @@
 """Choosing a token from a row of logits."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bonsai.device.step import KEPT, Likeliest, Logits
+from bonsai.text.grammar import Constraint
 from bonsai.weights.model import SamplingDefaults
 
 _GREEDY_BELOW = 1e-5
@@ -19,36 +21,72 @@ class Draw:
     seed: int
     choice: int
     position: int
-    alternatives: int | None
+    alternatives: int | None  # None if no logprobs are wanted
+    shifts: Mapping[int, float] = field(default_factory=dict)  # biases, and the additive penalties
+    repeated: tuple[int, ...] = ()
+    repetition_penalty: float = 1.0
+    constraint: Constraint | None = None
+    forced: int | None = None
+    candidates: int = 0  # for a beam search: the best so many, instead of one at random
 
     @property
     def likeliest_suffice(self) -> bool:
-        settings = self.settings
-        return (settings.temperature < _GREEDY_BELOW or 0 < settings.top_k <= KEPT) and (
-            self.alternatives or 0
-        ) <= KEPT
+        narrow = self.settings.temperature < _GREEDY_BELOW or 0 < self.settings.top_k <= KEPT
+        altered = (
+            self.shifts or self.repeated or self.constraint or self.forced is not None or self.candidates
+        )
+        return narrow and not altered and (self.alternatives or 0) <= KEPT
 
 
 @dataclass(frozen=True)
 class Sampled:
     token: int
     logprobs: list[tuple[int, float]]  # if asked for: the token's own, then the likeliest
+    score: float = 0.0  # of a candidate: its logprob after biases, penalties and constraints
 
 
-def sample(row: Logits, draw: Draw) -> Sampled | None:
-    """None if the logits are not finite."""
+def sample(row: Logits, draw: Draw) -> list[Sampled]:
+    """One token, or the candidates. None at all if the logits are not finite."""
     logits = row.logits if isinstance(row, Likeliest) else row
     if not np.isfinite(row.log_total if isinstance(row, Likeliest) else row).all():
-        return None
-    places = [int(logits.argmax()) if draw.settings.temperature < _GREEDY_BELOW else _draw(logits, draw)]
-    places += _likeliest(logits, draw.alternatives or 0).tolist()
-    ids = row.ids[places].tolist() if isinstance(row, Likeliest) else places
+        return []
+    chosen = _choose(logits, draw)
     if draw.alternatives is None:
-        return Sampled(ids[0], [])
+        return [Sampled(_id(row, place), [], score) for place, score in chosen]
     log_total = row.log_total if isinstance(row, Likeliest) else _log_total(row)
-    return Sampled(
-        ids[0], [(token, float(logits[at]) - log_total) for token, at in zip(ids, places, strict=True)]
-    )
+    likeliest = _likeliest(logits, draw.alternatives).tolist()
+    return [
+        Sampled(
+            _id(row, place),
+            [(_id(row, at), float(logits[at]) - log_total) for at in (place, *likeliest)],
+            score,
+        )
+        for place, score in chosen
+    ]
+
+
+def _id(row: Logits, place: int) -> int:
+    return int(row.ids[place]) if isinstance(row, Likeliest) else place
+
+
+def _choose(logits: NDArray[np.float32], draw: Draw) -> list[tuple[int, float]]:
+    if draw.forced is not None:
+        return [(draw.forced, 0.0)]
+    logits = _adjusted(logits, draw)
+    if draw.candidates:
+        log_total, best = _log_total(logits), _likeliest(logits, draw.candidates).tolist()
+        return [(place, float(logits[place]) - log_total) for place in best if logits[place] > -np.inf]
+    return [(int(logits.argmax()) if draw.settings.temperature < _GREEDY_BELOW else _draw(logits, draw), 0.0)]
+
+
+def _adjusted(logits: NDArray[np.float32], draw: Draw) -> NDArray[np.float32]:
+    if draw.repeated or draw.shifts:
+        logits, ids = logits.copy(), list(draw.repeated)
+        logits[ids] *= np.where(logits[ids] > 0, 1 / draw.repetition_penalty, draw.repetition_penalty)
+        logits[list(draw.shifts)] += np.array(list(draw.shifts.values()), np.float32)
+    if draw.constraint and (allowed := draw.constraint.allowed()).any():
+        logits = np.where(allowed, logits, np.float32(-np.inf))
+    return logits
 
 
 def _log_total(logits: NDArray[np.float32]) -> float:

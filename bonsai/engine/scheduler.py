@@ -17,8 +17,8 @@ from bonsai.engine.events import Failed, Progress, Queued, Yielded
 from bonsai.engine.generation import Generation
 from bonsai.engine.job import now_ms
 from bonsai.engine.loading import Loaded
-from bonsai.engine.sampling import Sampled
 from bonsai.engine.timeline import Timeline
+from bonsai.errors import InternalError, RequestError
 from bonsai.schedule.planner import Piece, Planner, Step
 from bonsai.schedule.sequence import Sequence
 
@@ -53,11 +53,10 @@ class Scheduler:
         self.pool = Pool(plan.states, plan.pages, loaded.cache)
         self._planner = Planner(loaded.config, plan, self.pool, copy.copy(loaded.speed))
         self._timeline, self._orders, self._disk_jobs = timeline, orders, disk_jobs
-        self._generations: dict[Sequence, Generation] = {}
+        self._generations: dict[int, Generation] = {}  # by number
         self._stages = len(plan.layers)
-        # For each order under way: its step unless it only copies, and those it makes a token for.
-        self._out: deque[tuple[Step | None, list[Generation]]] = deque()
-        self._untold: list[tuple[Generation, Sampled]] = []
+        # For each order under way: its step unless it only copies, and the sequence of each output.
+        self._out: deque[tuple[Step | None, list[Sequence]]] = deque()
         self._settling: list[trio.Event] = []
 
     async def run(self, inbox: trio.MemoryReceiveChannel[Message]) -> str:
@@ -96,22 +95,23 @@ class Scheduler:
                     self._settling.pop().set()
 
     def _admit(self, generation: Generation) -> None:
-        sequence = generation.sequence
-        self._generations[sequence] = generation
+        sequence = generation.first
+        self._generations[sequence.number] = generation
         self._planner.add(sequence)
         self._timeline.record("queued", request=sequence.number, total=len(sequence.tokens))
         self._tell_positions()
 
     def _drop_ended(self) -> None:
-        for sequence, generation in list(self._generations.items()):
+        for number, generation in list(self._generations.items()):
             if generation.job.ended:
-                del self._generations[sequence]
-                self._planner.remove(sequence)
-                self._timeline.record("ended", request=sequence.number, outcome=generation.job.outcome)
+                del self._generations[number]
+                for sequence in generation.branches:
+                    self._planner.remove(sequence)
+                self._timeline.record("ended", request=number, outcome=generation.job.outcome)
 
     def _tell_positions(self) -> None:
-        for position, sequence in enumerate(self._planner.waiting, 1):
-            generation = self._generations[sequence]
+        for position, number in enumerate(dict.fromkeys(each.number for each in self._planner.waiting), 1):
+            generation = self._generations[number]
             if generation.queue_position != position:
                 generation.queue_position = position
                 generation.job.tell(Queued(position))
@@ -121,14 +121,15 @@ class Scheduler:
         self._report()
         spans, drawing, draws = [], [], []
         for sequence, count in step.parts if step else ():
-            generation, start = self._generations[sequence], sequence.computed
+            generation, start = self._generations[sequence.number], sequence.computed
             generation.begin()
-            if ends := count == sequence.remaining:
-                drawing.append(generation)
-                draws.append(generation.next_draw())
+            rows = generation.draws(sequence, count)
+            drawing += [sequence] * len(rows)
+            draws += rows
             assert sequence.slot is not None
-            tokens, narrow = sequence.tokens[start : start + count], ends and draws[-1].likeliest_suffice
-            spans.append(Span(tokens, start, sequence.slot, sequence.pages.copy(), int(ends), narrow))
+            narrow = all(draw.likeliest_suffice for row in rows for draw in row)
+            tokens = sequence.tokens[start : start + count]
+            spans.append(Span(tokens, start, sequence.slot, sequence.pages.copy(), len(rows), narrow))
         transfers = self.pool.tiers.take_transfers()
         if step:
             self._planner.issue_step(step)
@@ -147,31 +148,31 @@ class Scheduler:
         decoders, busy_ms = [sequence.number for sequence in step.decoders], round(order.busy_ms, 1)
         if not (reader := step.reader):
             self._timeline.record("decode", requests=decoders, ms=busy_ms)
-        elif generation := self._generations.get(reader):
+        elif generation := self._generations.get(reader.number):
             progress = Progress(reader.cached, step.start + step.tokens, len(reader.tokens))
             generation.job.tell(progress)
             self._timeline.record(
                 "read", request=reader.number, riders=decoders, ms=busy_ms, **vars(progress)
             )
         self._report()
-        for generation, sampled in zip(drawing, order.sampled, strict=True):
-            if sampled is None:
-                generation.job.fail(
-                    Failed("internal", "the model's logits are not finite; its file may be damaged")
-                )
-            elif generation.take(sampled):
-                generation.tell(sampled)
-            else:
-                self._untold.append((generation, sampled))
-        if None in order.sampled:
+        sound = True
+        for sequence, draws, results in zip(drawing, order.draws, order.sampled, strict=True):
+            sound &= all(results)
+            if (generation := self._generations.get(sequence.number)) and not generation.job.ended:
+                try:
+                    if not all(results):
+                        raise InternalError("the model's logits are not finite; its file may be damaged")
+                    generation.take(sequence, draws, results, self._planner)
+                except RequestError as error:
+                    generation.job.fail(Failed(error.code, str(error)))
+        if not sound:
             # Whatever made the logits go wrong may have gone into the cache too.
             self._drop_ended()
             self.pool.clear()
 
     def _tell_tokens(self) -> None:
-        for generation, sampled in self._untold:
-            generation.tell(sampled)
-        self._untold.clear()
+        for generation in self._generations.values():
+            generation.tell()
 
     def _report(self) -> None:
         for notice in self._planner.take_notices():
@@ -188,7 +189,7 @@ class Scheduler:
                 self._timeline.record("piece", **fields)
             else:
                 sequence = notice.sequence
-                self._generations[sequence].job.tell(
+                self._generations[sequence.number].job.tell(
                     Yielded(
                         sequence.cached,
                         len(sequence.tokens) - sequence.remaining,

@@ -1,13 +1,15 @@
 """Decides what each step carries. It has no I/O and no clock; docs/scheduling.md has the rules."""
 
 import bisect
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Literal
 
+from bonsai.cache.placement import Mark
 from bonsai.cache.pool import Pool
 from bonsai.config import Config
-from bonsai.device.layout import divide_up
+from bonsai.device.layout import SCORED_ROWS, divide_up
 from bonsai.device.plan import MemoryPlan
 from bonsai.schedule import rules
 from bonsai.schedule.sequence import Sequence
@@ -70,6 +72,7 @@ class Planner:
         self._serving_offline = False
         self._owed_ms = 0.0  # to the decoding slots; below 0 after an overshoot
         self._decoded = 0
+        self._forks = itertools.count(1)
         self._last_finish_ms = 0.0
         self._last_read_end: tuple[float, float] | None = None  # when, and its last budget
 
@@ -77,11 +80,36 @@ class Planner:
         self.pool.expect(sequence)
         bisect.insort(self.waiting, sequence, key=lambda each: each.urgency)
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, sequence: Sequence, remember: bool = True) -> None:
         for group in (self.waiting, self._reading, self._decoding):
             if sequence in group:
                 group.remove(sequence)
-        self.pool.release(sequence)
+        self.pool.release(sequence, remember)
+
+    def pause(self, sequence: Sequence) -> None:
+        sequence.paused = True
+
+    def extend(self, sequence: Sequence, token: int) -> None:
+        sequence.tokens.append(token)
+        sequence.paused = False
+        if sequence.slot is None:
+            self.add(sequence)
+
+    def fork(self, parent: Sequence, token: int) -> Sequence:
+        """A copy with one more token: made on the device if there is room, or else later from the cache."""
+        child = Sequence(
+            chain=parent.chain.extended(token),
+            number=parent.number,
+            deadline_ms=parent.deadline_ms,
+            offline=parent.offline,
+            fork=next(self._forks),
+        )
+        if len(self._reading + self._decoding) < self._slots and self.pool.fork(parent, child):
+            self._decoding.append(child)
+        else:
+            self.pool.save(parent, Mark.END)
+            self.add(child)
+        return child
 
     def take_notices(self) -> list[Piece | Yield]:
         notices, self._notices = self._notices, []
@@ -93,6 +121,9 @@ class Planner:
             self._requeue(sequence)
         self._choose_class()
         self._grow_decoders()
+        for paused in [each for each in self._decoding if each.paused]:
+            if any(each.number == paused.number for each in self.waiting):
+                self.remove(paused)  # the one that it waits for needs the room
         self._end_piece_if_over(now_ms)
         if not self._piece:
             self._choose_piece(now_ms)
@@ -106,6 +137,7 @@ class Planner:
         reader = piece.reader
         piece.chunk_left = piece.chunk_left or self._chunk(reader)
         tokens = min(piece.chunk_left, reader.next_stop - reader.computed)
+        tokens = tokens if reader.scored is None else min(tokens, SCORED_ROWS)
         return Step(now_ms, ready if self._config.concurrent_read else [], reader, reader.computed, tokens)
 
     def issue_step(self, step: Step) -> None:
@@ -187,6 +219,9 @@ class Planner:
     def _evict_youngest(self) -> bool:
         """False if it must wait, for a token that is being drawn."""
         sequence = max(self._reading + self._decoding, key=lambda each: each.youth)
+        if sequence.paused:
+            self.remove(sequence)
+            return True
         if not sequence.remaining:
             return False
         self._requeue(sequence)

@@ -10,6 +10,8 @@ class Sequence(Lease):
     number: int  # in order of arrival
     deadline_ms: float
     offline: bool = False
+    fork: int = 0  # tells the sequences of one request apart
+    paused: bool = False  # its next token depends on the others of its request
     patience_ms: float = 0.0  # how much longer its read may be passed over
 
     @property
@@ -17,6 +19,6 @@ class Sequence(Lease):
         return self.offline, self.deadline_ms, self.number
 
     @property
-    def youth(self) -> tuple[bool, int]:
+    def youth(self) -> tuple[bool, int, int]:
         """The greatest is the first to give up its memory."""
-        return self.offline, self.number
+        return self.offline, self.number, self.fork

@@ -1,7 +1,11 @@
 """The routes."""
 
+from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import Annotated
 
+import trio
+from pydantic import Field
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -10,26 +14,22 @@ from starlette.routing import Route, WebSocketRoute
 from starlette.types import Receive, Scope, Send
 
 from bonsai.engine.engine import Engine
+from bonsai.engine.intake import prompt_tokens
+from bonsai.engine.request import Strict, parse
 from bonsai.errors import RequestError
-from bonsai.server import openai
-from bonsai.server.http_reply import STATUS, Json
+from bonsai.server import anthropic, openai, responses
+from bonsai.server.http_reply import body_of, request_of
+from bonsai.server.refusals import Json, refusal
 from bonsai.server.websocket import serve_socket
+from bonsai.server.wire import json_object
 
 
 async def _health(engine: Engine, http: Request) -> Response:
     if engine.failure:
         return Json({"status": "failed", "cause": engine.failure}, 503)
     loaded = engine.loaded
-    return Json(
-        {
-            "status": "ok",
-            "model": loaded.name,
-            "device": loaded.device,
-            "kernels": loaded.kernels,
-            "context": loaded.plan.context,
-            "slots": loaded.plan.slots,
-        }
-    )
+    serving = {"model": loaded.name, "device": loaded.device, "kernels": loaded.kernels}
+    return Json({"status": "ok", **serving, "context": loaded.plan.context, "slots": loaded.plan.slots})
 
 
 async def _cache(engine: Engine, http: Request) -> Response:
@@ -38,27 +38,48 @@ async def _cache(engine: Engine, http: Request) -> Response:
     return Json(engine.scheduler.pool.report())
 
 
+async def _tokenize(engine: Engine, http: Request) -> Response:
+    fields = json_object(await http.body())
+    request = request_of(http, {"prompt": fields.get("content")} | fields)  # llama.cpp's name for it
+    engine.check_model(request.model)
+    tokens = await trio.to_thread.run_sync(prompt_tokens, request, engine.loaded)
+    return Json({"tokens": tokens, "count": len(tokens), "max_model_len": engine.loaded.plan.context})
+
+
+class _Tokens(Strict):
+    model: str | None = None
+    tokens: Annotated[list[int], Field(fail_fast=True)]
+
+
+async def _detokenize(engine: Engine, http: Request) -> Response:
+    body, tokenizer = parse(_Tokens, await body_of(http, "tokens")), engine.loaded.tokenizer
+    engine.check_model(body.model)
+    tokenizer.check_ids("tokens", body.tokens)
+    text = await trio.to_thread.run_sync(tokenizer.decode, body.tokens)
+    return Json({"prompt": text, "content": text})
+
+
 async def _refuse(http: Request, error: Exception) -> Response:
     if isinstance(error, RequestError):
-        return openai.error_response(STATUS[error.code], error.code, str(error))
+        return refusal(http.url.path, error.code, str(error))
     if isinstance(error, HTTPException):
-        return openai.error_response(error.status_code, "bad_request", error.detail)
+        return refusal(http.url.path, "bad_request", error.detail, error.status_code)
     return Response(status_code=400)  # to a client that hung up while sending
 
 
-def _routes(engine: Engine) -> Starlette:
-    return Starlette(
-        routes=[
-            Route("/health", partial(_health, engine)),
-            Route("/cache", partial(_cache, engine), methods=["GET", "DELETE"]),
-            Route("/v1/models", partial(openai.models, engine)),
-            Route("/v1/completions", partial(openai.completions, engine), methods=["POST"]),
-            Route("/v1/chat/completions", partial(openai.chat_completions, engine), methods=["POST"]),
-            WebSocketRoute("/ws", partial(serve_socket, engine)),
-        ],
-        exception_handlers=dict.fromkeys((RequestError, HTTPException, ClientDisconnect), _refuse),
-        max_body_size=engine.loaded.config.max_request_size,
-    )
+_ROUTES: dict[tuple[str, str], Callable[[Engine, Request], Awaitable[Response]]] = {
+    ("GET", "/health"): _health,
+    ("GET DELETE", "/cache"): _cache,
+    ("POST", "/tokenize"): _tokenize,
+    ("POST", "/detokenize"): _detokenize,
+    ("GET", "/v1/models"): openai.models,
+    ("GET", "/v1/models/{name:path}"): openai.models,
+    ("POST", "/v1/completions"): openai.completions,
+    ("POST", "/v1/chat/completions"): openai.chat_completions,
+    ("POST", "/v1/responses"): responses.responses,
+    ("POST", "/v1/messages"): anthropic.messages,
+    ("POST", "/v1/messages/count_tokens"): anthropic.count_tokens,
+}
 
 
 class App:
@@ -69,8 +90,17 @@ class App:
         self._routes: Starlette | None = None
 
     def open(self, engine: Engine) -> None:
-        self.engine, self._routes = engine, _routes(engine)
+        routes = [
+            Route(path, partial(answer, engine), methods=methods.split())
+            for (methods, path), answer in _ROUTES.items()
+        ]
+        self.engine = engine
+        self._routes = Starlette(
+            routes=[*routes, WebSocketRoute("/ws", partial(serve_socket, engine))],
+            exception_handlers=dict.fromkeys((RequestError, HTTPException, ClientDisconnect), _refuse),
+            max_body_size=engine.loaded.config.max_request_size,
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._routes or openai.error_response(503, "loading", "the model is still loading")
+        app = self._routes or refusal(scope["path"], "loading", "the model is still loading")
         await app(scope, receive, send)

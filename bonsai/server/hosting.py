@@ -1,5 +1,6 @@
 """Listening, and running hypercorn's protocols so that no one connection can harm the rest."""
 
+import ipaddress
 import logging
 import socket
 from functools import partial
@@ -16,6 +17,7 @@ from starlette.types import ASGIApp
 
 from bonsai.config import Config
 from bonsai.errors import BonsaiError
+from bonsai.server.access import guarded
 
 _log = structlog.get_logger()
 _DEAF_CLIENT_MS = 60_000
@@ -33,6 +35,10 @@ class _Connection(TCPServer):
 def listen(config: Config) -> trio.SocketListener:
     try:
         family, *_, address = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)[0]
+        if not (config.api_key or config.open_access or ipaddress.ip_address(address[0]).is_loopback):
+            raise BonsaiError(
+                f"other machines could reach {config.host}: set --api-key, or allow it with --open-access"
+            )
         server = socket.create_server(address, family=family, backlog=1024)
     except (OSError, UnicodeError) as error:
         cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
@@ -55,7 +61,8 @@ async def host(app: ASGIApp, listener: trio.SocketListener, config: Config) -> N
     settings.errorlog = logging.getLogger("hypercorn")
     settings.include_server_header = False
     settings.websocket_max_message_size = config.max_request_size
-    connect = partial(_Connection, ASGIWrapper(app), settings, WorkerContext(None), ConnectionState({}))  # type: ignore[arg-type]
+    wrapped = ASGIWrapper(guarded(app, config))  # type: ignore[arg-type]
+    connect = partial(_Connection, wrapped, settings, WorkerContext(None), ConnectionState({}))
 
     async def serve_one(stream: trio.SocketStream) -> None:
         async with trio.open_nursery() as nursery:

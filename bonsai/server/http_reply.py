@@ -5,59 +5,74 @@ from typing import Any, Protocol
 
 import orjson
 import trio
+from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from bonsai.engine.events import Done, Failed, Token
+from bonsai.engine.engine import Engine
+from bonsai.engine.events import Done, Event, Failed, Output
 from bonsai.engine.job import Job
-from bonsai.errors import ErrorCode
-
-STATUS: dict[ErrorCode, int] = {
-    "bad_request": 400,
-    "context_length_exceeded": 400,
-    "unknown_model": 404,
-    "overloaded": 429,
-    "timeout": 504,
-    "slow_client": 408,
-    "internal": 500,
-}
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
-
-
-class Json(Response):
-    media_type = "application/json"
-
-    def render(self, content: Any) -> bytes:
-        return orjson.dumps(content)
+from bonsai.engine.request import Request, Strict, parse, parse_request
+from bonsai.errors import BadRequestError
+from bonsai.server.refusals import Json, refusal
+from bonsai.server.wire import json_object
 
 
 class Dialect(Protocol):
-    def whole(self, tokens: list[Token], done: Done) -> Any: ...
-    def streamed(self, event: Token | Done | Failed) -> Iterable[bytes]: ...
-    def refusal(self, failure: Failed) -> Response: ...
+    def whole(self, events: list[Event]) -> Any: ...
+    def opening(self) -> Iterable[bytes]: ...
+    def streamed(self, event: Output | Done | Failed) -> Iterable[bytes]: ...
 
 
-def sse(data: Any) -> bytes:
-    return b"data: " + orjson.dumps(data) + b"\n\n"
+class DialectOf(Protocol):
+    def __call__(self, model: str, job: Job, /) -> Dialect: ...
 
 
-class JobResponse(Response):
-    def __init__(self, job: Job, dialect: Dialect, stream: bool) -> None:
-        self._job, self._dialect, self._stream = job, dialect, stream
+class _Streaming(Strict):
+    stream: bool = False
+
+
+def sse(data: Any, name: str | None = None) -> bytes:
+    return (b"event: %s\n" % name.encode() if name else b"") + b"data: " + orjson.dumps(data) + b"\n\n"
+
+
+async def body_of(http: HttpRequest, needed: str) -> dict[str, Any]:
+    fields = json_object(await http.body())
+    if fields.get(needed) is None:
+        raise BadRequestError(f"{needed} is missing")
+    return fields
+
+
+def request_of(http: HttpRequest, fields: dict[str, Any]) -> Request:
+    return parse_request({"request_id": http.headers.get("x-request-id")} | fields)
+
+
+def respond(engine: Engine, http: HttpRequest, fields: dict[str, Any], dialect_of: DialectOf) -> Response:
+    """`fields` are those of a Request, and `stream`."""
+    stream, job = parse(_Streaming, fields).stream, engine.submit(request_of(http, fields))
+    dialect = dialect_of(job.request.model or engine.loaded.name, job)
+    return _JobResponse(job, dialect, engine.loaded.config.heartbeat_ms / 1000 if stream else None)
+
+
+class _JobResponse(Response):
+    def __init__(self, job: Job, dialect: Dialect, heartbeat_s: float | None) -> None:
+        self._job, self._dialect, self._heartbeat_s = job, dialect, heartbeat_s
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._cancel_on_disconnect, receive)
-                response = await (self._send_stream(send) if self._stream else self._gather())
+                answer = await (
+                    self._stream(send, self._heartbeat_s) if self._heartbeat_s else self._gather()
+                )
                 nursery.cancel_scope.cancel()
         finally:
             self._job.cancel()
-        if response:
+        if answer:
+            response = (
+                refusal(scope["path"], answer.code, answer.message) if isinstance(answer, Failed) else answer
+            )
+            response.headers["x-request-id"] = self._job.id
             await response(scope, receive, send)
 
     async def _cancel_on_disconnect(self, receive: Receive) -> None:
@@ -65,26 +80,32 @@ class JobResponse(Response):
             pass
         self._job.cancel()
 
-    async def _gather(self) -> Response:
-        events = [event async for event in self._job if isinstance(event, Token | Done | Failed)]
-        if isinstance(end := events[-1], Failed):
-            return self._dialect.refusal(end)
-        assert isinstance(end, Done)
-        return Json(self._dialect.whole([event for event in events if isinstance(event, Token)], end))
+    async def _gather(self) -> Response | Failed | None:
+        events = [event async for event in self._job if isinstance(event, Output | Done | Failed)]
+        return events[-1] if isinstance(events[-1], Failed) else Json(self._dialect.whole([*events]))
 
-    async def _send_stream(self, send: Send) -> Response | None:
-        """Returns a plain response instead if the request is refused before the stream begins."""
-        started = False
-        async for event in self._job:
+    async def _stream(self, send: Send, heartbeat_s: float) -> Response | Failed | None:
+        """Returns the refusal instead, if one comes before the stream begins."""
+        started, event = False, None
+        while not isinstance(event, Done | Failed):
+            event = None
+            parts: list[bytes] = []
+            with trio.move_on_after(heartbeat_s):
+                event = await anext(self._job)
             if not started:
                 if isinstance(event, Failed):
-                    return self._dialect.refusal(event)
-                await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-                started = True
-            if isinstance(event, Token | Done | Failed):
-                body = b"".join(self._dialect.streamed(event))
+                    return event
+                headers = {"content-type": "text/event-stream", "cache-control": "no-cache"}
+                headers |= {"x-accel-buffering": "no", "x-request-id": self._job.id}
+                raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+                await send({"type": "http.response.start", "status": 200, "headers": raw})
+                started, parts = True, list(self._dialect.opening())
+            if isinstance(event, Output | Done | Failed):
+                parts += self._dialect.streamed(event)
+            elif event:
+                parts.append(b": %s %s\n\n" % (event.type.encode(), orjson.dumps(event)))
             else:
-                body = b": %s %s\n\n" % (event.type.encode(), orjson.dumps(event))
-            await send({"type": "http.response.body", "body": body, "more_body": True})
+                parts.append(b": heartbeat\n\n")
+            await send({"type": "http.response.body", "body": b"".join(parts), "more_body": True})
         await send({"type": "http.response.body"})
         return None

@@ -1,123 +1,174 @@
-"""The OpenAI dialect."""
+"""OpenAI's completions and chat completions."""
 
 import time
-import uuid
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, ClassVar
 
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from bonsai.engine.engine import Engine
-from bonsai.engine.events import ChosenLogprob, Done, Failed, Logprob, Token
-from bonsai.engine.request import Request, parse_request
-from bonsai.errors import RequestError
-from bonsai.server.http_reply import STATUS, JobResponse, Json, sse
-from bonsai.server.wire import json_object
-
-
-def error_body(status: int, code: str, message: str) -> dict[str, Any]:
-    kind = (
-        "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-    )
-    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
-
-
-def error_response(status: int, code: str, message: str) -> Response:
-    return Json(
-        error_body(status, code, message), status, {"retry-after": "1"} if status in (429, 503) else None
-    )
+from bonsai.engine.events import (
+    ChosenLogprob,
+    Done,
+    Event,
+    Failed,
+    Logprob,
+    Output,
+    Token,
+    ToolCall,
+    ToolCallDelta,
+)
+from bonsai.engine.job import Job
+from bonsai.engine.reply import Choice, gather
+from bonsai.server.http_reply import body_of, respond, sse
+from bonsai.server.refusals import Json, openai_error
 
 
 class _Reply(ABC):
-    """What completions and chat completions share."""
+    """What the two share."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, model: str, request: Request, usage_apart: bool) -> None:
-        self._head = {"id": self.id_prefix + uuid.uuid4().hex, "created": int(time.time()), "model": model}
-        self._request = request
-        self._usage_apart = usage_apart
+    def __init__(self, options: Any, model: str, job: Job) -> None:
+        self._head = {"id": self.id_prefix + job.id, "created": int(time.time()), "model": model}
+        self._request = job.request
+        self._usage_apart = isinstance(options, dict) and bool(options.get("include_usage"))
 
     @abstractmethod
-    def _text(self, tokens: list[Token], streamed: bool) -> dict[str, Any]: ...
+    def _all(self, choice: Choice) -> dict[str, Any]: ...
 
     @abstractmethod
-    def _logprobs(self, entries: list[ChosenLogprob]) -> dict[str, Any]: ...
+    def _part(self, event: Token | ToolCallDelta | None) -> dict[str, Any]: ...
 
-    def whole(self, tokens: list[Token], done: Done) -> Any:
-        return self._body(tokens, done.finish_reason, False) | {"usage": done.usage, "timings": done.timings}
+    @abstractmethod
+    def _logprobs(self, index: int, entries: list[ChosenLogprob]) -> dict[str, Any]: ...
 
-    def streamed(self, event: Token | Done | Failed) -> Iterator[bytes]:
-        if isinstance(event, Token):
-            yield sse(self._body([event], None, True))
-            return
-        if isinstance(event, Failed):
-            yield sse(error_body(STATUS[event.code], event.code, event.message))
-        else:
-            last = self._body([], event.finish_reason, True)
-            if self._usage_apart:
-                yield sse(last)
-                last["choices"] = []
-            yield sse(last | {"usage": event.usage, "timings": event.timings})
-        yield b"data: [DONE]\n\n"
-
-    def refusal(self, failure: Failed) -> Response:
-        return error_response(STATUS[failure.code], failure.code, failure.message)
-
-    def _body(self, tokens: list[Token], finish_reason: str | None, streamed: bool) -> dict[str, Any]:
-        entries = [entry for token in tokens for entry in token.logprobs or ()]
-        choice = {
-            "index": 0,
-            **self._text(tokens, streamed),
-            "logprobs": None if self._request.alternatives is None else self._logprobs(entries),
-            "finish_reason": finish_reason,
-        }
+    def whole(self, events: list[Event]) -> Any:
+        reply = gather("", events)
+        choices = [
+            self._choice(index, self._all(choice), choice.logprobs, choice.finish_reason)
+            for index, choice in enumerate(reply.choices)
+        ]
         return self._head | {
-            "object": self.chunk_object if streamed else self.whole_object,
-            "choices": [choice],
+            "object": self.whole_object,
+            "choices": choices,
+            "usage": reply.usage,
+            "timings": reply.timings,
         }
+
+    def opening(self) -> Iterator[bytes]:
+        yield from ()
+
+    def streamed(self, event: Output | Done | Failed) -> Iterator[bytes]:
+        if isinstance(event, Token | ToolCallDelta):
+            entries = event.logprobs if isinstance(event, Token) else None
+            yield self._chunk([self._choice(event.index, self._part(event), entries)])
+        elif isinstance(event, Failed):
+            yield sse(openai_error(event.code, event.message)) + b"data: [DONE]\n\n"
+        elif isinstance(event, Done):
+            chunks = [
+                [self._choice(index, self._part(None), None, ending.finish_reason)]
+                for index, ending in enumerate(event.endings)
+            ]
+            *earlier, last = chunks + [[]] * self._usage_apart
+            yield from map(self._chunk, earlier)
+            yield self._chunk(last, usage=event.usage, timings=event.timings) + b"data: [DONE]\n\n"
+
+    def _chunk(self, choices: list[dict[str, Any]], **more: Any) -> bytes:
+        return sse(self._head | {"object": self.chunk_object, "choices": choices, **more})
+
+    def _choice(
+        self,
+        index: int,
+        text: dict[str, Any],
+        entries: list[ChosenLogprob] | None = None,
+        reason: str | None = None,
+    ) -> dict[str, Any]:
+        logprobs = (
+            None if self._request.alternatives is None or entries is None else self._logprobs(index, entries)
+        )
+        return {"index": index, **text, "logprobs": logprobs, "finish_reason": reason}
 
 
 class _Completion(_Reply):
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
-    _characters = 0  # of the reply so far
 
-    def _text(self, tokens: list[Token], streamed: bool) -> dict[str, Any]:
-        return {"text": "".join(token.text for token in tokens)}
+    def __init__(self, options: Any, model: str, job: Job) -> None:
+        super().__init__(options, model, job)
+        prompt = job.request.prompt
+        self._first_offset = len(prompt) if isinstance(prompt, str) and not job.request.echo else 0
+        self._characters: Counter[int] = Counter()  # so far, by choice
 
-    def _logprobs(self, entries: list[ChosenLogprob]) -> dict[str, Any]:
-        prompt, offsets = self._request.prompt, []
+    def _all(self, choice: Choice) -> dict[str, Any]:
+        return {"text": choice.text}
+
+    def _part(self, event: Token | ToolCallDelta | None) -> dict[str, Any]:
+        return {"text": event.text if isinstance(event, Token) else ""}
+
+    def _logprobs(self, index: int, entries: list[ChosenLogprob]) -> dict[str, Any]:
+        offsets = []
         for entry in entries:
-            offsets.append(self._characters + (len(prompt) if isinstance(prompt, str) else 0))
-            self._characters += sum(byte & 0xC0 != 0x80 for byte in entry.bytes)
+            offsets.append(self._first_offset + self._characters[index])
+            self._characters[index] += sum(byte & 0xC0 != 0x80 for byte in entry.bytes)
+        likeliest = [
+            None
+            if entry.logprob is None
+            else {_spelling(each): each.logprob for each in (*entry.top_logprobs, entry)}
+            for entry in entries
+        ]
         return {
             "tokens": [_spelling(entry) for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": [
-                {_spelling(each): each.logprob for each in (*entry.top_logprobs, entry)} for entry in entries
-            ],
+            "top_logprobs": likeliest,
             "text_offset": offsets,
         }
 
 
 class _ChatCompletion(_Reply):
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
-    _begun = False
 
-    def _text(self, tokens: list[Token], streamed: bool) -> dict[str, Any]:
-        message = {} if self._begun else {"role": "assistant", "content": ""}
-        self._begun = True
-        for channel, key in (("content", "content"), ("reasoning", "reasoning_content")):
-            if text := "".join(token.text for token in tokens if token.channel == channel):
-                message[key] = text
-        return {"delta" if streamed else "message": message}
+    def __init__(self, options: Any, model: str, job: Job) -> None:
+        super().__init__(options, model, job)
+        self._begun: set[str] = set()  # calls
 
-    def _logprobs(self, entries: list[ChosenLogprob]) -> dict[str, Any]:
+    def opening(self) -> Iterator[bytes]:
+        for index in range(self._request.n):
+            yield self._chunk([self._choice(index, {"delta": {"role": "assistant", "content": ""}})])
+
+    def _all(self, choice: Choice) -> dict[str, Any]:
+        message = {"role": "assistant", "content": choice.text or (None if choice.tool_calls else "")}
+        more = {"reasoning_content": choice.reasoning, "tool_calls": list(map(_call, choice.tool_calls))}
+        return {"message": message | {name: value for name, value in more.items() if value}}
+
+    def _part(self, event: Token | ToolCallDelta | None) -> dict[str, Any]:
+        if isinstance(event, ToolCallDelta):
+            call = (
+                {"function": {"arguments": event.arguments}} if event.call_id in self._begun else _call(event)
+            )
+            self._begun.add(event.call_id)
+            return {"delta": {"tool_calls": [{"index": event.number, **call}]}}
+        return {
+            "delta": {"content" if event.channel == "content" else "reasoning_content": event.text}
+            if event
+            else {}
+        }
+
+    def _logprobs(self, index: int, entries: list[ChosenLogprob]) -> dict[str, Any]:
         return {"content": entries}
+
+
+def _call(call: ToolCall | ToolCallDelta) -> dict[str, Any]:
+    return {
+        "id": call.call_id,
+        "type": "function",
+        "function": {"name": call.name, "arguments": call.arguments},
+    }
 
 
 def _spelling(entry: Logprob) -> str:
@@ -127,36 +178,33 @@ def _spelling(entry: Logprob) -> str:
     return "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry.bytes)
 
 
-def _respond(engine: Engine, fields: dict[str, Any], needed: str, reply: type[_Reply]) -> Response:
-    stream, options = fields.get("stream"), fields.get("stream_options")
-    if fields.get(needed) is None:
-        raise RequestError("bad_request", f"{needed} is missing")
-    if not isinstance(stream, bool | None):
-        raise RequestError("bad_request", "stream must be true or false")
-    request = parse_request(fields)
-    usage_apart = isinstance(options, dict) and bool(options.get("include_usage"))
-    return JobResponse(engine.submit(request), reply(engine.loaded.name, request, usage_apart), bool(stream))
-
-
 async def completions(engine: Engine, http: HttpRequest) -> Response:
-    fields = json_object(await http.body())
-    prompt = fields.get("prompt")
-    if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
+    fields = await body_of(http, "prompt")
+    if (
+        isinstance(prompt := fields["prompt"], list)
+        and len(prompt) == 1
+        and isinstance(prompt[0], str | list)
+    ):
         fields["prompt"] = prompt[0]  # a batch of one
-    return _respond(engine, fields, "prompt", _Completion)
+    return respond(engine, http, fields, partial(_Completion, fields.get("stream_options")))
 
 
 async def chat_completions(engine: Engine, http: HttpRequest) -> Response:
-    return _respond(engine, json_object(await http.body()), "messages", _ChatCompletion)
+    fields = await body_of(http, "messages")
+    return respond(engine, http, fields, partial(_ChatCompletion, fields.get("stream_options")))
 
 
 async def models(engine: Engine, http: HttpRequest) -> Response:
+    """With Anthropic's fields too, as both APIs have this route."""
     loaded = engine.loaded
-    entry = {
-        "id": loaded.name,
-        "object": "model",
-        "created": 0,
-        "owned_by": "bonsai",
-        "max_model_len": loaded.plan.context,
-    }
-    return Json({"object": "list", "data": [entry]})
+
+    def entry(name: str) -> dict[str, Any]:
+        theirs = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
+        ours = {"object": "model", "created": 0, "owned_by": "bonsai", "max_model_len": loaded.plan.context}
+        return {"id": name, **ours, **theirs}
+
+    if name := http.path_params.get("name"):
+        engine.check_model(name)
+        return Json(entry(name))
+    names = [loaded.name, *(alias for alias in loaded.config.aliases if alias != "*")]
+    return Json({"object": "list", "data": list(map(entry, names)), "has_more": False})

@@ -11,7 +11,7 @@ from bonsai.engine.engine import Engine
 from bonsai.engine.events import Done, Event, Failed
 from bonsai.engine.job import Job
 from bonsai.engine.request import parse_request
-from bonsai.errors import RequestError
+from bonsai.errors import BadRequestError, OverloadedError, RequestError
 from bonsai.server.wire import json_object
 
 RequestId = str | int
@@ -37,7 +37,7 @@ class Session:
         frame: dict[str, Any] = {}
         try:
             if text is None:
-                raise RequestError("bad_request", "frames must be JSON text, not binary")
+                raise BadRequestError("frames must be JSON text, not binary")
             frame = json_object(text)
             match frame.get("type"):
                 case "generate":
@@ -51,7 +51,7 @@ class Session:
                         self._watching = True
                         await self._nursery.start(self._relay_timeline)
                 case _:
-                    raise RequestError("bad_request", "type must be generate, cancel or watch")
+                    raise BadRequestError("type must be generate, cancel or watch")
         except RequestError as error:
             # An error that carried a running request's id would pass for its end.
             known = _id_of(frame)
@@ -59,9 +59,9 @@ class Session:
 
     def _generate(self, request_id: RequestId, frame: dict[str, Any]) -> None:
         if request_id in self._jobs:
-            raise RequestError("bad_request", f"the id {request_id!r} belongs to a request that is running")
+            raise BadRequestError(f"the id {request_id!r} belongs to a request that is running")
         if len(self._jobs) >= (limit := self._engine.loaded.config.max_socket_requests):
-            raise RequestError("overloaded", f"one socket carries at most {limit} requests at once")
+            raise OverloadedError(f"one socket carries at most {limit} requests at once")
         self._jobs[request_id] = self._engine.submit(parse_request(frame))
         self._nursery.start_soon(self._relay, request_id)
 
@@ -93,14 +93,12 @@ def _id_of(frame: dict[str, Any]) -> RequestId | None:
 
 def _required_id(frame: dict[str, Any]) -> RequestId:
     if (request_id := _id_of(frame)) is None:
-        raise RequestError(
-            "bad_request", f"id must be a whole number or a text of up to {_LONGEST_ID} characters"
-        )
+        raise BadRequestError(f"id must be a whole number or a text of up to {_LONGEST_ID} characters")
     return request_id
 
 
 async def serve_socket(engine: Engine, socket: WebSocket) -> None:
-    await socket.accept()
+    await socket.accept("bonsai" if "bonsai" in socket.scope.get("subprotocols", ()) else None)
     async with trio.open_nursery() as nursery:
         await Session(engine, socket, nursery).read_frames()
         nursery.cancel_scope.cancel()

@@ -4,14 +4,14 @@ from typing import Any
 
 import orjson
 
-from bonsai.errors import RequestError
+from bonsai.errors import BadRequestError
 
 
 def json_object(data: str | bytes) -> dict[str, Any]:
     try:
         value = orjson.loads(data)
     except orjson.JSONDecodeError as error:
-        raise RequestError("bad_request", f"not valid JSON: {error}") from None
+        raise BadRequestError(f"not valid JSON: {error}") from None
     if not isinstance(value, dict):
-        raise RequestError("bad_request", "a JSON object is needed")
+        raise BadRequestError("a JSON object is needed")
     return value

@@ -3,13 +3,14 @@
 import json
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from bonsai.errors import ModelFileError, RequestError
+from bonsai.errors import BadRequestError, ModelFileError
+from bonsai.text.chat import Message, template_effort, tidy_messages, with_tools_as_text
 from bonsai.text.tokenizer import Tokenizer, any_of
 from bonsai.weights.model import Model
 
@@ -35,7 +36,9 @@ class ChatTemplate:
         secret = secrets.token_hex(16)
         self._mark = re.compile(rf"<{secret}:(\d+)>")
         self._template = None
-        if not (source := model.vocabulary.chat_template):
+        source = model.vocabulary.chat_template or ""
+        self._secret, self._knows_tools, self.xml_calls = secret, "tools" in source, "<function=" in source
+        if not source:
             return
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
@@ -53,17 +56,45 @@ class ChatTemplate:
                 model.path, f"line {error.lineno} of its chat template: {error.message}"
             ) from None
 
-    def encode(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
+    def encode(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Any] = (),
+        effort: str | None = None,
+        continuing: bool = False,
+        **switches: bool | None,
+    ) -> list[int]:
+        """If `continuing`, a last message from the assistant is the start of the reply."""
         if self._template is None:
-            raise RequestError("bad_request", "this model has no chat template; send a prompt instead")
+            raise BadRequestError("this model has no chat template; send a prompt instead")
+        chat = tidy_messages(messages)
+        start = chat.pop()["content"] if continuing and chat[-1]["role"] == "assistant" else ""
+        chat = chat if self._knows_tools else with_tools_as_text(chat, tools)
+        # Templates refuse a late system message, and take a user's for a new question, at which they
+        # rewrite the history. So it passes as a tool's result, and is then put back in that place.
+        late = {
+            f"<tool_response>{self._secret}-{index}</tool_response>": index
+            for index, message in enumerate(chat)
+            if index and message["role"] == "system"
+        }
+        passed = chat.copy()
+        for disguise, index in late.items():
+            passed[index] = {"role": "user", "content": disguise}
+        variables = switches | {
+            "tools": list(tools) or None,
+            "reasoning_effort": effort and template_effort(effort),
+        }
         try:
-            text = self._template.render(messages=messages, add_generation_prompt=True, **variables)
+            given = {name: value for name, value in variables.items() if value is not None}
+            text = self._template.render(messages=passed, add_generation_prompt=True, **given)
         except Exception as error:  # a template is a program, and can fail in any way
             cause = self._mark.sub("", str(error))
-            raise RequestError(
-                "bad_request", f"the model's chat template refused the messages: {cause}"
-            ) from None
+            raise BadRequestError(f"the model's chat template refused the messages: {cause}") from None
+        for disguise, index in late.items():
+            content = chat[index]["content"].strip()
+            text = text.replace(f"user\n{disguise}", f"system\n{content}").replace(disguise, content)
         ids: list[int] = []
-        for index, part in enumerate(self._mark.split(text)):
+        for index, part in enumerate(self._mark.split(text + start)):
             ids += [int(part)] if index % 2 else self._tokenizer.encode(part, control=False)
         return ids

@@ -1,12 +1,12 @@
 """Byte-level BPE, built from the model file's own vocabulary."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import tokenizers
 from tokenizers import pre_tokenizers
 
-from bonsai.errors import ModelFileError
+from bonsai.errors import BadRequestError, ModelFileError
 from bonsai.weights.model import Model
 
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -81,6 +81,13 @@ class Tokenizer:
             elif part:
                 ids += self._bpe.encode(part).ids
         return ids
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return b"".join(map(self.token_bytes, ids)).decode(errors="replace")
+
+    def check_ids(self, field: str, ids: Collection[int]) -> None:
+        if ids and not 0 <= min(ids) <= max(ids) < len(self):
+            raise BadRequestError(f"{field}: token ids must lie between 0 and {len(self) - 1}")
 
     def is_control(self, token: int) -> bool:
         return token in self._control_ids

@@ -25,7 +25,7 @@ _CONTROL, _USER_DEFINED = 3, 4
 _SMALL_SAMPLING = SamplingDefaults(0.5, 0.85, 20)
 _FIRST_27B_SAMPLING = SamplingDefaults(0.7, 0.95, 20)
 _ROTATED_SAMPLING = SamplingDefaults(1.0, 0.95, 20, 0.05)
-_ROTATED_SAMPLING_WITHOUT_THINKING = SamplingDefaults(0.7, 0.8, 20)
+_ROTATED_SAMPLING_WITHOUT_THINKING = SamplingDefaults(0.7, 0.8, 20, presence_penalty=1.5)
 
 
 def model_from_gguf(path: Path) -> Model:

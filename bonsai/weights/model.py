@@ -108,6 +108,7 @@ class SamplingDefaults:
     top_p: float
     top_k: int
     min_p: float = 0.0
+    presence_penalty: float = 0.0
 
 
 @dataclass(frozen=True)

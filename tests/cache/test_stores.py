@@ -65,7 +65,7 @@ def test_a_collision_is_a_miss(monkeypatch):
     store, stored = store_of(BlockStore, 9), chain_of(1)
     store.add(Entry(stored.block(0), 1))
     assert chain_of(2).block(0).key == stored.block(0).key
-    assert [look_up(each, [store], [], False, 1).length for each in (stored, chain_of(2))] == [PAGE, 0]
+    assert [look_up(each, PAGE, [store], [], False, 1).length for each in (stored, chain_of(2))] == [PAGE, 0]
 
 
 TOKENS = st.builds(
@@ -97,5 +97,5 @@ def test_lookup_against_brute_force(missing, positions, recurrent):
         if not missing & set(range(length // PAGE))
         and (length in positions or length == 0 or (not recurrent and length % PAGE == 0))
     )
-    hit = look_up(chain, [blocks], [checkpoints], recurrent, ranks=2)
+    hit = look_up(chain, 160, [blocks], [checkpoints], recurrent, ranks=2)
     assert (hit.length, len(hit.blocks)) == (expected, expected // PAGE)

@@ -37,7 +37,7 @@ def test_the_likeliest_tokens_sample_as_all_logits_do(kernels, model_of):
     _, everything, _, likeliest = forward.step(spans)
     for position in range(20):
         draw = Draw(SamplingDefaults(1.5, 0.9, 20, 0.01), 1, 0, position, 20)
-        wide, narrow = sample(everything, draw), sample(likeliest, draw)
+        [wide], [narrow] = sample(everything, draw), sample(likeliest, draw)
         assert draw.likeliest_suffice and wide.token == narrow.token
         assert np.allclose(wide.logprobs, narrow.logprobs, atol=1e-5)
 
@@ -51,7 +51,7 @@ def test_a_nan_among_the_weights_gives_no_token(kernels, standin, model_of, tmp_
         model, tensors=model.tensors | {output.name: replace(output, path=tmp_path / "nan.gguf")}
     )
     [row] = forward_of(damaged, kernels).step([Span([1], 0, 0, [0], 1, likeliest_suffice=True)])
-    assert sample(row, Draw(SamplingDefaults(0, 1, 0), 0, 0, 0, None)) is None
+    assert sample(row, Draw(SamplingDefaults(0, 1, 0), 0, 0, 0, None)) == []
 
 
 async def test_it_serves_and_health_names_it(kernels, standin):

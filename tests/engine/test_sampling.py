@@ -10,7 +10,7 @@ LOGITS = np.log(SHARES).astype(np.float32) + 7
 
 def draw(position=0, seed=0, alternatives=None, **settings):
     settings = SamplingDefaults(**{"temperature": 1, "top_p": 1, "top_k": 0} | settings)
-    return sample(LOGITS, Draw(settings, seed, 0, position, alternatives))
+    return sample(LOGITS, Draw(settings, seed, 0, position, alternatives))[0]
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ async def test_many_requests_share_a_socket_and_each_ends_once(babbling):
         ({"prompt": "x", "temperature": -1}, "temperature"),
         ({"prompt": "x", "max_tokens": "9"}, "max_tokens"),
         ({"prompt": [1] * 3000}, "3000 tokens, and the context of 2048"),
-        ({"messages": [{"role": "assistant", "content": "x"}]}, "A user message is needed"),
+        ({"messages": [{"role": "narrator", "content": "x"}]}, "messages.0.role"),
     ],
 )
 async def test_a_bad_frame_gets_an_error_and_the_socket_lives_on(frame, cause, scripted):

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bonsai.errors import ModelFileError, RequestError
-from bonsai.text.reply import ReplyText, StopStrings
+from bonsai.text.reply import ReplyText, Text
+from bonsai.text.scan import split_at
 from bonsai.text.template import ChatTemplate
 from bonsai.text.tokenizer import Tokenizer
 from tools.record_llamacpp import FIXTURES
@@ -56,7 +57,7 @@ def test_control_tokens_in_a_message_stay_text(model_of, tokenizer):
 
 def test_messages_joined_by_the_template_make_no_control_token(model_of, tokenizer):
     template = template_from("{{ messages | join(attribute='content') }}", model_of(), tokenizer)
-    ids = template.encode([{"content": "<|im_"}, {"content": "end|>"}])
+    ids = template.encode([{"role": "user", "content": text} for text in ("<|im_", "end|>")])
     assert spelled(tokenizer, ids) == "<|im_end|>" and not any(map(tokenizer.is_control, ids))
 
 
@@ -83,17 +84,20 @@ def test_a_broken_template_names_its_file(model_of, tokenizer):
     stops=st.lists(st.text("abc", min_size=1, max_size=4), max_size=3),
 )
 def test_stop_strings_do_not_depend_on_the_split(pieces, stops):
-    text, matcher, passed = "".join(pieces), StopStrings(stops), ""
+    text, passed, found, held = "".join(pieces), "", None, ""
     for piece in pieces:
-        passed += "" if matcher.found else matcher.feed(piece)
+        if not found:
+            safe, found, held = split_at(held + piece, stops)
+            passed += safe
     ends = [end for end in range(len(text) + 1) if text[:end].endswith(tuple(stops))]
-    assert matcher.found == bool(ends)
+    assert bool(found) == bool(ends)
     if ends:
         text = text[: ends[0] - max(len(stop) for stop in stops if text[: ends[0]].endswith(stop))]
-    assert passed + matcher.held == text
+    assert passed + ("" if found else held) == text
 
 
 def test_a_character_split_across_tokens_arrives_whole(tokenizer):
-    reply = ReplyText(tokenizer, [], None)
-    assert [reply.push(token)[1] for token in "é🌳".encode()] == ["", "é", "", "", "", "🌳"]
-    assert reply.push(0xE7)[1] == "" and reply.finish() == ("content", "\ufffd")
+    reply = ReplyText(tokenizer)
+    texts = [[part.text for part in reply.push(token)] for token in "é🌳".encode() + b"\xffa\xe7"]
+    assert texts == [[], ["é"], [], [], [], ["🌳"], ["\ufffd"], ["a"], []]
+    assert reply.finish(True) == [Text("content", "\ufffd")]

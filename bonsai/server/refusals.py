@@ -1,0 +1,63 @@
+"""Errors over HTTP, each in the shape of the API that was asked."""
+
+from typing import Any
+
+import orjson
+from starlette.responses import Response
+
+_STATUS = {
+    "bad_request": 400,
+    "context_length_exceeded": 400,
+    "unauthorized": 401,
+    "forbidden": 403,
+    "unknown_model": 404,
+    "slow_client": 408,
+    "overloaded": 429,
+    "internal": 500,
+    "loading": 503,
+    "timeout": 504,
+}
+_KINDS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    504: "timeout_error",
+}
+
+
+class Json(Response):
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return orjson.dumps(content)
+
+
+def openai_error(code: str, message: str, status: int | None = None) -> dict[str, Any]:
+    status = status or _STATUS[code]
+    kind = (
+        "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+    )
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+def anthropic_error(code: str, message: str, status: int | None = None) -> dict[str, Any]:
+    status = status or _STATUS[code]
+    if code == "context_length_exceeded":
+        message = f"prompt is too long: {message}"  # the words at which agents shorten their history
+    kind = _KINDS.get(status, "api_error" if status >= 500 else "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def refusal(path: str, code: str, message: str, status: int | None = None) -> Response:
+    status = status or _STATUS[code]
+    body = (anthropic_error if path.startswith("/v1/messages") else openai_error)(code, message, status)
+    headers = (
+        {"retry-after": "1"}
+        if status in (429, 503)
+        else {"www-authenticate": "Bearer"}
+        if status == 401
+        else {}
+    )
+    return Json(body, status, headers)

@@ -1,0 +1,116 @@
+"""Holding a reply's content to a JSON schema, or to tool calls, with llguidance."""
+
+import json
+from collections.abc import Mapping
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any
+
+import llguidance
+import numpy as np
+from numpy.typing import NDArray
+
+from bonsai.errors import BadRequestError
+from bonsai.text.tokenizer import Tokenizer
+from bonsai.text.tool_calls import CLOSE, OPEN, Schemas, referred, types_of
+
+# With a free choice of white space, a small model can go on writing it for ever.
+_LAYOUT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
+
+
+class Constraint:
+    def __init__(self, matcher: llguidance.LLMatcher, vocabulary: int) -> None:
+        self._matcher, self._vocabulary = matcher, vocabulary
+
+    def __deepcopy__(self, memo: object) -> "Constraint":
+        return Constraint(self._matcher.deep_copy(), self._vocabulary)
+
+    @property
+    def error(self) -> str:
+        return self._matcher.get_error().partition("\n")[0]
+
+    def allowed(self) -> NDArray[np.bool_]:
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        return np.unpackbits(mask, count=self._vocabulary, bitorder="little").view(np.bool_)
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+
+
+class _Vocabulary(SimpleNamespace):
+    def __call__(self, text: bytes) -> list[int]:
+        return list(self.encode(text.decode(errors="replace"), control=False))
+
+
+class Grammars:
+    def __init__(self, tokenizer: Tokenizer, xml_calls: bool) -> None:
+        self._tokenizer, self._xml_calls = tokenizer, xml_calls
+
+    @cached_property
+    def _vocabulary(self) -> llguidance.LLTokenizer:
+        tokenizer = self._tokenizer
+        endings = sorted(tokenizer.endings)
+        described = _Vocabulary(
+            tokens=[tokenizer.token_bytes(token) for token in range(len(tokenizer))],
+            eos_token_id=endings[0],
+            bos_token_id=None,
+            special_token_ids=sorted(tokenizer.control.values()),
+            encode=tokenizer.encode,
+        )
+        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(described), eos_token=endings)
+
+    def constraint(
+        self, field: str, schema: Mapping[str, Any] | None, tools: Schemas, several: bool
+    ) -> Constraint:
+        """The content is a value of `schema`, or calls to `tools`. `field` is blamed if they are unusable."""
+        choices = [] if schema is None else [_json(schema)]
+        rules = ['text[suffix="\\n</parameter>\\n"]: /(.|\\n)*/']
+        if tools:
+            choices.append('call ("\\n" call)*' if several else "call")
+            calls = _xml_call if self._xml_calls else _json_call
+            bodies = " | ".join(calls(name, parameters) for name, parameters in tools.items())
+            rules.append(f"call: {_literal(OPEN)} ({bodies}) {_literal(chr(10) + CLOSE)}")
+        rules.append(f'start: ("\\n\\n")? ({" | ".join(choices)})')
+        matcher = llguidance.LLMatcher(self._vocabulary, "\n".join(rules), log_level=0)
+        constraint = Constraint(matcher, len(self._tokenizer))
+        constraint.allowed()  # some faults show only now
+        if constraint.error:
+            raise BadRequestError(f"{field}: the schema cannot be enforced: {constraint.error[:300]}")
+        return constraint
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _json(schema: Mapping[str, Any]) -> str:
+    return "%json " + json.dumps({**schema, **_LAYOUT})
+
+
+def _json_call(name: str, parameters: Mapping[str, Any]) -> str:
+    start = f'{{"name": {_literal(name)}, "arguments": '
+    return f'{_literal(start)} {_json({"type": "object", "additionalProperties": False, **parameters})} "}}"'
+
+
+def _xml_call(name: str, parameters: Mapping[str, Any]) -> str:
+    properties, required = parameters.get("properties"), parameters.get("required")
+    definitions = {key: parameters[key] for key in ("$defs", "definitions") if key in parameters}
+    parts = [_literal(f"<function={name}>\n")]
+    for key, schema in properties.items() if isinstance(properties, dict) else ():
+        schema, end = schema if isinstance(schema, dict) else {}, _literal("\n</parameter>\n")
+        if "string" not in (types_of(schema, parameters) or {"string"}):
+            value = f"{_json(definitions | schema)} {end}"
+        elif words := _words(schema, parameters):
+            value = f"({' | '.join(map(_literal, words))}) {end}"
+        else:
+            value = "text"
+        optional = "" if isinstance(required, list) and key in required else "?"
+        parts.append(f"({_literal(f'<parameter={key}>' + chr(10))} {value}){optional}")
+    return " ".join([*parts, _literal("</function>")])
+
+
+def _words(schema: Mapping[str, Any], root: Mapping[str, Any]) -> list[str]:
+    """The only strings that it allows, if it lists them."""
+    schema = referred(schema, root) or schema
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return [value for value in values if isinstance(value, str) and value] if isinstance(values, list) else []
