@@ -7,13 +7,15 @@ python -m tools.gpu_report --device 1 --size slice --tune
 import argparse
 import platform
 import subprocess
+import sys
 import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from bonsai.device.discovery import choose_devices
-from bonsai.device.kernel_sets import candidates
-from bonsai.device.self_test import PROBES_27B, self_test
+from bonsai.device.discovery import Device, choose_devices
+from bonsai.device.kernel_sets import KernelSet, candidates
+from bonsai.device.probe import PROBES_27B
+from bonsai.device.self_test import self_test
 from bonsai.device.tuning import remembered
 from bonsai.errors import BonsaiError
 from tools.servers import BONSAI
@@ -22,9 +24,9 @@ from tools.standin import Recipe, write_standin
 _LIMIT_S = 1800
 
 
-def _show(*arguments: object) -> bool:
+def _show(*arguments: object, program: tuple[str, ...] = BONSAI) -> bool:
     """In a process of its own, so that a driver's crash or hang is reported too."""
-    command = [*BONSAI, *map(str, arguments)]
+    command = [*program, *map(str, arguments)]
     try:
         done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=_LIMIT_S)
     except subprocess.TimeoutExpired:
@@ -33,6 +35,19 @@ def _show(*arguments: object) -> bool:
     ending = f"FAILED with status {done.returncode}" if done.returncode else ""
     print(done.stdout.decode(errors="replace") + ending, flush=True)
     return not done.returncode
+
+
+def _check(device: Device, kernels: KernelSet) -> bool:
+    passed = True
+    for weights, probe in PROBES_27B.items():
+        tuned = remembered(device, kernels, probe)
+        fault = self_test(device, tuned, probe)
+        print(
+            f"{kernels.label}, {weights}: {f'FAILED: {fault}' if fault else 'right'}",
+            getattr(tuned, "tuning", ""),
+        )
+        passed &= not fault
+    return passed
 
 
 def main() -> None:
@@ -45,22 +60,24 @@ def main() -> None:
         "--size", choices=["full", "slice", "tiny"], default="full", help="full takes 7.2 GB of disk"
     )
     parser.add_argument("--tune", action="store_true")
+    parser.add_argument("--check", type=int, help=argparse.SUPPRESS)  # one set, in a process of its own
     given = parser.parse_args()
-    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("bonsai-opencl", "pyopencl"))
-    print(f"```\n{versions}, Python {platform.python_version()}, {platform.platform()}\n", flush=True)
-    passed = _show("doctor")
     try:
         [device] = choose_devices(None if given.device is None else [given.device])
         runnable = [kernels for kernels, obstacle in candidates(device, given.kernels) if not obstacle]
     except BonsaiError as error:
-        raise SystemExit(f"{error}\n```") from None
+        raise SystemExit(str(error)) from None
+    if given.check is not None:
+        raise SystemExit(not _check(device, runnable[given.check]))
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("bonsai-opencl", "pyopencl"))
+    print(f"```\n{versions}, Python {platform.python_version()}, {platform.platform()}\n", flush=True)
+    passed = _show("doctor")
+    limits = f"local memory {device.local_memory:,}, largest buffer {device.largest_buffer:,}"
+    print(f"device {device.index}: sub-groups {device.sub_group_sizes}, {limits}")
     if device.is_cpu:
         print("This device is a CPU: nothing below says anything about a GPU.")
-    for kernels in runnable:
-        for weights, probe in PROBES_27B.items():
-            fault = self_test(device, remembered(device, kernels), probe)
-            print(f"{kernels.label}, {weights}: {f'FAILED: {fault}' if fault else 'right'}", flush=True)
-            passed &= not fault
+    for number in range(len(runnable)):
+        passed &= _show(*sys.argv[1:], "--check", number, program=(sys.executable, "-m", "tools.gpu_report"))
     for recipe in (Recipe(given.size), Recipe(given.size, "PQ2_0", True, 1, "BF16")):
         with tempfile.TemporaryDirectory(dir=".") as folder:  # /tmp may be in memory
             print()

@@ -18,7 +18,8 @@ from bonsai.device.forward import Forward
 from bonsai.device.kernel_sets import KernelSet
 from bonsai.device.layout import PAGE, divide_up
 from bonsai.device.memory import gigabytes
-from bonsai.device.self_test import Probe, self_test
+from bonsai.device.probe import Probe
+from bonsai.device.self_test import self_test
 from bonsai.device.stage import Work
 from bonsai.device.step import Likeliest, Span
 from bonsai.device.tuning import tune
@@ -45,7 +46,10 @@ def main(arguments: argparse.Namespace) -> None:
         for stage in forward.stages:
             device = stage.runtime.device
             for finding in tune(
-                stage, min(forward.plan.step_rows, forward.plan.context), partial(_is_sound, device, probe)
+                stage,
+                probe,
+                min(forward.plan.step_rows, forward.plan.context),
+                partial(_is_sound, device, probe),
             ):
                 print(f"{device.name}: {finding}", file=sys.stderr, flush=True)
 
@@ -84,7 +88,7 @@ def main(arguments: argparse.Namespace) -> None:
     else:
         print(
             f"model        {model.path.name}, loaded in {load_seconds:.1f} s\n"
-            f"device       {forward.device}, {forward.kernels} kernels\n"
+            f"device       {forward.device}, {' + '.join(stage.runtime.kernels.label for stage in forward.stages)}\n"
             f"prefill      {prefill:.1f} tokens/s over {arguments.prompt_tokens} tokens\n"
             f"decode       {decode:.1f} tokens/s over {arguments.decode_tokens} tokens\n"
             f"bandwidth    decode reads weights at {share:.0%} of the measured {gigabytes(bandwidth)}/s\n"

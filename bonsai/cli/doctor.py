@@ -5,7 +5,8 @@ import argparse
 from bonsai.device.discovery import choose_devices, hidden_gpus, list_devices
 from bonsai.device.kernel_sets import NAMES, candidates
 from bonsai.device.memory import gigabytes
-from bonsai.device.self_test import PROBES_27B, choose_kernel_set
+from bonsai.device.probe import PROBES_27B
+from bonsai.device.self_test import choose_kernel_set
 from bonsai.errors import BonsaiError
 from bonsai.logs import configure_logs
 

@@ -29,6 +29,7 @@ _LINUX_DRIVERS = {
     ),
     0x1002: ("AMD", "install rocm-opencl-icd or mesa-opencl-icd"),
 }
+MATRIX_EXTENSION = "cl_intel_subgroup_matrix_multiply_accumulate"
 _SUB_GROUP_SIZES_INTEL = 0x4108
 
 
@@ -55,7 +56,12 @@ class Device:
 
     @property
     def largest_buffer(self) -> int:
-        return self.handle.max_mem_alloc_size
+        # Past 4 GB Intel's kernels need another way of addressing, and without it are silently wrong.
+        return (
+            self.handle.max_mem_alloc_size
+            if self.is_cpu
+            else min(self.handle.max_mem_alloc_size, (1 << 32) - (1 << 20))
+        )
 
     @property
     def local_memory(self) -> int:
@@ -131,6 +137,8 @@ def choose_devices(indexes: Sequence[int] | None) -> list[Device]:
 def _merit(device: Device) -> tuple[int, ...]:
     """A graphics card, else built-in graphics, else the CPU through the newest PoCL."""
     if not device.is_cpu:
-        return 1, not device.shares_host_memory, device.handle.global_mem_size
+        # One card may be listed by several drivers, and only its maker's has the fast instructions.
+        makers_own = bool(device.nvidia_capability) or MATRIX_EXTENSION in device.extensions
+        return 1, not device.shares_host_memory, makers_own, device.handle.global_mem_size
     version = map(int, re.findall(r"\d+", device.handle.driver_version)[:2])
     return 0, pocl.is_pocl_cpu(device.handle), *version

@@ -19,12 +19,13 @@ _SLAB = 8
 _BATCH = 8  # rows that the DeltaNet kernels take at a time
 _STATE_COLUMNS = 32
 _SPLITS = 32  # parts in which attention reduces a context
-_SHORT_SPAN = 8
+_SHORT_SPAN, _MEDIUM_SPAN = 8, 64  # see pages.cl
+_DEEP_PARTS = 4  # launches for a medium span that is deep
 _ATTENTION_QUERIES = 6144  # floats: with their scores they fit 32 KB of local memory
 
 
 def partial_places(rows: int, spans: int) -> int:
-    return rows + spans * _SHORT_SPAN * _SPLITS
+    return rows + (_MEDIUM_SPAN + (spans - 1) * _SHORT_SPAN) * _SPLITS
 
 
 class GpuOperations:
@@ -116,7 +117,7 @@ class GpuOperations:
     def _attention(self, *files: str, **constants: Any) -> cl.Program:
         attention = self._shape.attention
         constants |= {"HEAD": attention.head_size, "SHARING": attention.sharing}
-        constants |= {"SPLITS": _SPLITS, "SHORT_SPAN": _SHORT_SPAN}
+        constants |= {"SPLITS": _SPLITS, "SHORT_SPAN": _SHORT_SPAN, "MEDIUM_SPAN": _MEDIUM_SPAN}
         return self._program("pages", *files, **constants)
 
     def store_kv(self, arguments: Arguments) -> Launch:
@@ -129,22 +130,26 @@ class GpuOperations:
         heads = attention.kv_heads
         tile_rows = 4 if 4 * attention.sharing * attention.head_size <= _ATTENTION_QUERIES else 2
 
-        def bound(rows: int, splits_at_once: int) -> BoundKernel:
+        def bound(rows: int, splits_at_once: int, side_by_side: bool) -> BoundKernel:
             program = self._attention("attention", ROWS=rows, DIMS=attention.head_size // PAGE)
-            return self._runtime.bind(program, "attend", (*arguments, heads, splits_at_once))
+            return self._runtime.bind(program, "attend", (*arguments, heads, splits_at_once, side_by_side))
 
-        short, whole, one_split = bound(1, 1), bound(tile_rows, _SPLITS), bound(tile_rows, 1)
+        short, medium = bound(1, 1, True), bound(tile_rows, 1, True)
+        whole, one_split = bound(tile_rows, _SPLITS, False), bound(tile_rows, 1, False)
 
         def launch(counts: Counts) -> Iterator[Dispatch]:
-            # A launch for each split keeps a deep step far from the driver's time-out.
-            for first in range(0, heads * _SPLITS, heads) if counts.deep else [0]:
-                if counts.shortest <= _SHORT_SPAN:
-                    splits = 1 if counts.deep else _SPLITS
-                    rows = min(counts.longest, _SHORT_SPAN)
-                    yield short.over_groups(rows, counts.spans, heads * splits, last_from=first)
-                if counts.longest > _SHORT_SPAN:
-                    kernel, tiles = one_split if counts.deep else whole, divide_up(counts.longest, tile_rows)
-                    yield kernel.over_groups(tiles, counts.spans, heads, last_from=first)
+            """A deep read is cut along its splits, to stay far from the driver's time-out."""
+            everything = heads * _SPLITS
+            if counts.shortest <= _SHORT_SPAN:
+                yield short.over_groups(min(counts.longest, _SHORT_SPAN), counts.spans, everything)
+            if _SHORT_SPAN < counts.first <= _MEDIUM_SPAN:
+                part = everything // _DEEP_PARTS if counts.deep else everything
+                for start in range(0, everything, part):
+                    yield medium.over_groups(divide_up(counts.first, tile_rows), 1, part, last_from=start)
+            if counts.longest > (_SHORT_SPAN if counts.spans > 1 else _MEDIUM_SPAN):
+                kernel, tiles = one_split if counts.deep else whole, divide_up(counts.longest, tile_rows)
+                for start in range(0, everything, heads) if counts.deep else [0]:
+                    yield kernel.over_groups(tiles, counts.spans, heads, last_from=start)
 
         return launch
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from bonsai.device import pocl
-from bonsai.device.discovery import Device
+from bonsai.device.discovery import MATRIX_EXTENSION, Device
 from bonsai.errors import BonsaiError
 
 
@@ -125,7 +125,7 @@ def _all_sets(device: Device) -> Iterator[tuple[KernelSet, str | None]]:
 def _matrix_obstacle(device: Device, size: int) -> str | None:
     if device.is_cpu:
         return None if size in device.sub_group_sizes else "emulating it needs Intel's CPU runtime"
-    if "cl_intel_subgroup_matrix_multiply_accumulate" not in device.extensions:
+    if MATRIX_EXTENSION not in device.extensions:
         return "the device has no XMX matrix engines"
     # A kernel of the wrong size may build without a warning, and then not use them.
     own = min(device.sub_group_sizes, default=0)

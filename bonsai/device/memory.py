@@ -11,6 +11,7 @@ from bonsai.device.layout import PAGE, SCORED_ROWS, TileFormat, divide_up
 from bonsai.device.plan import MemoryPlan
 from bonsai.errors import BonsaiError
 from bonsai.weights.model import EMBEDDING, GATES, Model, Shape, is_matrix
+from bonsai.weights.tensor import Q2_0_G64, Tensor
 
 _WANTED_CONTEXT = 32768  # slots give way until a context this long fits
 _MOST_SLOTS = 8
@@ -40,6 +41,15 @@ def scratch_bytes(shape: Shape, kernels: KernelSet, rows: int, states: int) -> d
     return layout.scratch_bytes(shape, rows, states + SCORED_ROWS, places)
 
 
+def _likely_format(tensor: Tensor) -> TileFormat:
+    """Blocks of 64 load as blocks of 128 if each pair has one scale, as its first row shows."""
+    tiles, width = TileFormat.of(tensor.packing), tensor.shape[1]
+    if tensor.packing == Q2_0_G64 and width % 128 == 0:
+        scales = tensor.read(0, Q2_0_G64.bytes_for(width)).reshape(-1, 2, Q2_0_G64.block_bytes)[..., :2]
+        return tiles.with_merged_groups() if (scales[:, 0] == scales[:, 1]).all() else tiles
+    return tiles
+
+
 def weight_bytes(model: Model, layers: range | None = None) -> int:
     layers = layers or range(model.shape.layers)
     prefixes = tuple(f"blk.{layer}." for layer in layers)
@@ -51,7 +61,7 @@ def weight_bytes(model: Model, layers: range | None = None) -> int:
     return sum(
         4 * math.prod(model.tensors[name].shape)
         if stays_float(model, name)
-        else TileFormat.of(model.tensors[name].packing).matrix_bytes(*model.tensors[name].shape)
+        else _likely_format(model.tensors[name]).matrix_bytes(*model.tensors[name].shape)
         for name in names
     )
 

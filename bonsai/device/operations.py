@@ -12,7 +12,8 @@ class Counts(NamedTuple):
 
     rows: int  # that a launch works on: all of the step's, or those that want logits
     spans: int
-    shortest: int  # span
+    first: int  # the rows of a span
+    shortest: int
     longest: int
     deep: bool  # its attention is too much for one launch
 

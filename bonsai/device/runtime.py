@@ -27,7 +27,8 @@ class Dispatch(NamedTuple):
 
 
 @cache
-def _context(device: Device) -> cl.Context:
+def _context(device: Device, label: str) -> cl.Context:
+    """One for each kernel set, as a fault in one set's self-test may leave its context dead."""
     pocl.prepare(device.handle)
     return cl.Context([device.handle])
 
@@ -38,10 +39,12 @@ def source_of(files: tuple[str, ...]) -> str:
 
 
 @cache
-def _program(device: Device, files: tuple[str, ...], options: tuple[str, ...]) -> cl.Program:
+def _program(device: Device, label: str, files: tuple[str, ...], options: tuple[str, ...]) -> cl.Program:
     with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
         try:
-            return cast(cl.Program, cl.Program(_context(device), source_of(files)).build(list(options)))
+            return cast(
+                cl.Program, cl.Program(_context(device, label), source_of(files)).build(list(options))
+            )
         except cl.Error as error:
             raise KernelError(f"{device.driver} could not build {files[-1]}.cl:\n{error}") from None
 
@@ -89,12 +92,15 @@ class Runtime:
     def __init__(self, device: Device, kernels: KernelSet) -> None:
         self.device = device
         self.kernels = kernels
-        self._context = _context(device)
+        self._context = _context(device, kernels.label)
         self.queue = cl.CommandQueue(self._context)
 
     def program(self, *files: str, options: tuple[str, ...] = (), **constants: Any) -> cl.Program:
         """The named files of kernels_cl, after common.cl, built once for these constants."""
-        return _program(self.device, *recipe(self.kernels, files, options, constants))
+        # Decaying state drifts into denormals, which some CPUs handle a hundred times slower.
+        # On Arc the option would also flush the smallest scales, which are halves.
+        options += ("-cl-denorms-are-zero",) * self.device.is_cpu
+        return _program(self.device, self.kernels.label, *recipe(self.kernels, files, options, constants))
 
     def bind(self, program: cl.Program, name: str, arguments: tuple[Argument, ...]) -> BoundKernel:
         return BoundKernel(self.device, program, name, arguments)
@@ -137,8 +143,7 @@ def recipe(
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """A program's files and build options."""
     constants = constants | {"PAGE": PAGE, "TILE": TILE}
-    # Decaying state drifts into denormals, which some CPUs handle a hundred times slower.
     defines = (
         f"-D{each}" for each in (*kernels.macros, *(f"{name}={value}" for name, value in constants.items()))
     )
-    return ("common", *files), ("-cl-denorms-are-zero", *options, *defines)
+    return ("common", *files), (*options, *defines)

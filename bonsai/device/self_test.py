@@ -1,90 +1,44 @@
-"""Choosing a kernel set that gives right answers on this very device.
-
-A probe is a two-layer model with the real one's head sizes, packing and rotation, so it runs the
-programs that the real one will.
-"""
+"""Choosing a kernel set that gives right answers on this very device."""
 
 import itertools
-import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
+import structlog
 from numpy.typing import NDArray
 
 from bonsai.device.discovery import Device
 from bonsai.device.forward import Forward
-from bonsai.device.kernel_sets import KernelSet, candidates
+from bonsai.device.kernel_sets import GpuSet, KernelSet, candidates
 from bonsai.device.layout import PAGE, divide_up
 from bonsai.device.memory import Room, plan_memory
+from bonsai.device.probe import Probe, probe_model
 from bonsai.device.reference import Reference, log_softmax
 from bonsai.device.runtime import Runtime
 from bonsai.device.step import KEPT, Likeliest, Span
 from bonsai.device.tuning import remembered
 from bonsai.errors import BonsaiError, KernelError
-from bonsai.weights.model import (
-    EMBEDDING,
-    GATES,
-    OUTPUT,
-    Attention,
-    DeltaNet,
-    Model,
-    Rotation,
-    SamplingDefaults,
-    Shape,
-    Vocabulary,
-    is_matrix,
-    tensor_shapes,
-)
-from bonsai.weights.tensor import BF16, F32, PTQ1_0, Q1_0, Q2_0_G128, Packing, Tensor
 
-_CHUNKS = (1, 3, 8, 12, 40)  # one for each way of dividing the work
-_TOKENS = np.random.default_rng(0).integers(0, 1000, sum(_CHUNKS)).tolist()
-_VOCABULARY = 1100
+_log = structlog.get_logger()
+_CHUNK_ENDS = list(itertools.accumulate((1, 3, 8, 12, 44)))  # one for each way of dividing the work
+_TOKENS = np.random.default_rng(0).integers(0, 1000, 1200).tolist()
+_PAGES = range(divide_up(len(_TOKENS), PAGE))
+_WIDE = 12288
 _TOLERANCE = 0.08  # in nats; 8-bit activations cost about a quarter of it
-
-
-@dataclass(frozen=True)
-class Probe:
-    attention: Attention
-    deltanet: DeltaNet | None
-    packing: Packing
-    float_gates: bool
-    rotation: int  # the block size, or 0
-
-    @staticmethod
-    def like(model: Model) -> "Probe":
-        gate = next((tensor for name, tensor in model.tensors.items() if name.endswith(GATES)), None)
-        return Probe(
-            model.shape.attention,
-            model.shape.deltanet,
-            model.tensors["blk.0.ffn_down.weight"].packing,
-            bool(gate and gate.packing.is_float),
-            model.rotation.block_size if model.rotation else 0,
-        )
-
-
-_ATTENTION_27B, _DELTANET_27B = (
-    Attention(24, 4, 256, 64, 1e7, normed=True, gated=True),
-    DeltaNet(16, 48, 128, 4, 4),
-)
-PROBES_27B = {
-    "1-bit": Probe(_ATTENTION_27B, _DELTANET_27B, Q1_0, False, 0),
-    "ternary": Probe(_ATTENTION_27B, _DELTANET_27B, Q2_0_G128, True, 1024),
-}
 
 
 def choose_kernel_set(device: Device, name: str, probe: Probe) -> tuple[KernelSet, dict[str, str]]:
     """The set to use, and why each faster one is off."""
     passed_over: dict[str, str] = {}
-    for kernels, obstacle in candidates(device, name):
-        kernels = remembered(device, kernels)
-        if not (reason := obstacle or self_test(device, kernels, probe)):
-            return kernels, passed_over
-        passed_over[kernels.label] = reason
+    for untuned, reason in candidates(device, name):
+        for kernels in () if reason else dict.fromkeys([remembered(device, untuned, probe), untuned]):
+            if not (reason := self_test(device, kernels, probe)):
+                return kernels, passed_over
+            _log.warning("kernels failed", kernels=kernels.label, tuned=kernels != untuned, reason=reason)
+        passed_over[untuned.label] = str(reason)
     what = "no kernel set works" if name == "auto" else f"the kernel set {name} does not work"
     raise BonsaiError(f"{what} on {device.name}: {reason}")
 
@@ -92,107 +46,67 @@ def choose_kernel_set(device: Device, name: str, probe: Probe) -> tuple[KernelSe
 @cache
 def self_test(device: Device, kernels: KernelSet, probe: Probe) -> str | None:
     """What is wrong, if anything is."""
-    model, expected = probe_model(probe), _known_answer(probe)
-    room = Room(1 << 40, device.largest_buffer, kernels)
-    plan = plan_memory(model, [room], context=len(_TOKENS), slots=1, parking=0, chunk=len(_TOKENS))
     try:
-        forward = Forward([Runtime(device, kernels)], model, plan)
-        pages, ends = range(divide_up(len(_TOKENS), PAGE)), list(itertools.accumulate(_CHUNKS))
-        spans = [
-            Span(_TOKENS[start:end], start, 0, pages, 1) for start, end in itertools.pairwise([0, *ends])
-        ]
-        logits = np.array([forward.step([span])[0] for span in spans])
-        [whole] = forward.step([Span(_TOKENS, 0, 0, pages, 1, likeliest_suffice=True)])
-    except (KernelError, cl.Error) as error:
+        _test_chunks(device, kernels, probe)
+        if isinstance(kernels, GpuSet):
+            _test_depth(device, kernels, replace(probe, deltanet=None, float_gates=False, rotation=0))
+    except (BonsaiError, cl.Error, RuntimeError) as error:
         return str(error)
-    with np.errstate(invalid="ignore"):
-        errors = np.sqrt(np.mean((log_softmax(logits) - expected[np.array(ends) - 1]) ** 2, axis=1))
-    if not errors.max() <= _TOLERANCE:
-        return f"its self-test is off by {errors.max():.2f} nats, where {_TOLERANCE} is allowed"
-    if not _agree(whole, logits[-1]):
-        return "its self-test gave other bits for a prompt read whole than for its chunks"
     return None
 
 
-def _agree(result: NDArray[np.float32] | Likeliest, logits: NDArray[np.float32]) -> bool:
-    if not isinstance(result, Likeliest):
-        return np.array_equal(result, logits)
-    ids = np.argsort(-logits, kind="stable")[:KEPT]
-    same = np.array_equal(result.ids, ids) and np.array_equal(result.logits, logits[ids])
-    return same and bool(abs(result.log_total - np.logaddexp.reduce(logits)) < 1e-3)
+def _test_chunks(device: Device, kernels: KernelSet, probe: Probe) -> None:
+    tokens = _TOKENS[: _CHUNK_ENDS[-1]]
+    forward, expected = _load(device, kernels, probe, None), _known_answer(probe, None, len(tokens))
+    for start, end in itertools.pairwise([0, *_CHUNK_ENDS]):
+        [logits] = forward.step([Span(tokens[start:end], start, 0, _PAGES, 1)])
+        _expect_near(logits, expected[end - 1])
+    _expect_same(forward.step([Span(tokens, 0, 0, _PAGES, 1, likeliest_suffice=True)])[0], logits)
 
 
 @cache
-def _known_answer(probe: Probe) -> Any:
-    return Reference(probe_model(probe)).logprobs(_TOKENS)
-
-
-@dataclass(frozen=True)
-class _RandomTensor(Tensor):
-    """Made afresh at each read, from its `offset` as the seed."""
-
-    def read(self, start: int, count: int) -> NDArray[np.uint8]:
-        random, packing = np.random.default_rng(self.offset), self.packing
-        size = 1.0 if self.name == EMBEDDING else self.shape[-1] ** -0.5
-        data: NDArray[Any]
-        if packing.is_float:
-            values: Any = random.standard_normal(self.shape, np.float32)
-            if is_matrix(self.name, self.shape):
-                values *= size
-            elif self.name.endswith("norm.weight"):
-                values = (1 + values / 8) * (2 if "attn_q" in self.name else 1)
-            else:
-                values = -np.exp(values - 2) if self.name.endswith("ssm_a") else values / 2
-            data = (
-                (values.view("<u4") >> 16).astype("<u2")
-                if packing == BF16
-                else values.astype(f"<f{packing.block_bytes}")
-            )
-        else:
-            data = random.integers(
-                0, 256, (self.nbytes // packing.block_bytes, packing.block_bytes), np.uint8
-            )
-            if packing not in (Q1_0, PTQ1_0):
-                data &= ~(data >> 1 & 0x55)  # no code 3
-            # Blocks of 64 share their scale in pairs, as in the published files.
-            scales = random.uniform(0.5, 1.5, len(data)).repeat(128 // packing.block_weights)[: len(data)]
-            data.view("<f2")[:, -1 if packing == PTQ1_0 else 0] = size * scales
-        return data.reshape(-1).view(np.uint8)[start : start + count]
-
-
-def probe_model(probe: Probe) -> Model:
-    unit, attention, delta = max(probe.rotation, 256), probe.attention, probe.deltanet
-
-    def fewest(width_each: int) -> int:
-        return max(2, unit // math.gcd(unit, width_each))
-
-    kv_heads = fewest(attention.sharing * attention.head_size)
-    attention = replace(attention, heads=kv_heads * attention.sharing, kv_heads=kv_heads)
-    if delta:
-        key_heads = fewest(delta.value_width // delta.key_heads)
-        value_heads = key_heads * delta.value_heads // delta.key_heads
-        delta = replace(delta, key_heads=key_heads, value_heads=value_heads, attention_interval=2)
-    shape = Shape(2 if delta else 1, unit, unit, _VOCABULARY, len(_TOKENS), 1e-6, attention, delta)
-    shapes = dict(tensor_shapes(shape)) | {OUTPUT: (_VOCABULARY, unit)}
-    packed = [name for name, dims in shapes.items() if is_matrix(name, dims)]
-    packed = [name for name in packed if not (probe.float_gates and name.endswith(GATES))]
-    path = Path("the self-test")
-    tensors: dict[str, Tensor] = {
-        name: _RandomTensor(name, path, seed, dims, probe.packing if name in packed else F32)
-        for seed, (name, dims) in enumerate(shapes.items())
-    }
-    rotation = None
-    if probe.rotation:
-        widths = {shapes[name][1] for name in packed}
-        signs = {
-            width: np.random.default_rng(width).choice(np.array([-1, 1], np.float32), width)
-            for width in widths
-        }
-        rotation = Rotation(
-            probe.rotation, signs, frozenset(name for name in packed if not name.endswith(GATES)), True
-        )
-    vocabulary, sampling = (
-        Vocabulary([], [], "", frozenset(), frozenset(), None, None),
-        SamplingDefaults(0, 1, 0),
+def _test_depth(device: Device, kernels: KernelSet, probe: Probe) -> None:
+    """A context that wraps round attention's splits, a read cut into launches, a rider, and a wide matrix."""
+    forward, expected = _load(device, kernels, probe, _WIDE), _known_answer(probe, _WIDE, len(_TOKENS))
+    [first] = forward.step([Span(_TOKENS[:1130], 0, 0, _PAGES, 1)])
+    _expect_near(first, expected[1129])
+    forward.stages[0].deep_from = 0
+    # The rider goes back over a position, which only writes the same KV again.
+    read, rider = forward.step(
+        [Span(_TOKENS[1130:], 1130, 0, _PAGES, 1), Span(_TOKENS[1129:1130], 1129, 1, _PAGES, 1)]
     )
-    return Model(path, shape, tensors, vocabulary, sampling, sampling, rotation)
+    _expect_near(read, expected[-1])
+    _expect_same(rider, first)
+
+
+def _load(device: Device, kernels: KernelSet, probe: Probe, ffn_width: int | None) -> Forward:
+    model, room = probe_model(probe, ffn_width), Room(1 << 40, device.largest_buffer, kernels)
+    rows = len(_TOKENS) if ffn_width else _CHUNK_ENDS[-1]
+    return Forward(
+        [Runtime(device, kernels)],
+        model,
+        plan_memory(model, [room], context=rows, slots=2, parking=0, chunk=rows),
+    )
+
+
+@cache
+def _known_answer(probe: Probe, ffn_width: int | None, tokens: int) -> Any:
+    return Reference(probe_model(probe, ffn_width)).logprobs(_TOKENS[:tokens])
+
+
+def _expect_near(logits: Any, logprobs: NDArray[np.float64]) -> None:
+    with np.errstate(invalid="ignore"):
+        error = np.sqrt(np.mean((log_softmax(logits) - logprobs) ** 2))
+    if not error <= _TOLERANCE:
+        raise KernelError(f"its self-test is off by {error:.2f} nats, where {_TOLERANCE} is allowed")
+
+
+def _expect_same(result: Any, logits: Any) -> None:
+    if isinstance(result, Likeliest):
+        ids = np.argsort(-logits, kind="stable")[:KEPT]
+        same = np.array_equal(result.ids, ids) and np.array_equal(result.logits, logits[ids])
+        same = same and bool(abs(result.log_total - np.logaddexp.reduce(logits)) < 1e-3)
+    else:
+        same = np.array_equal(result, logits)
+    if not same:
+        raise KernelError("its self-test gave other bits for a prompt read in other chunks")

@@ -50,6 +50,7 @@ class Stage:
         self._plan, self._shape = plan, model.shape
         self._graph = Graph(runtime, model, plan, layers, progress)
         self.bytes_read_a_token = self._graph.bytes_read_a_token
+        self.deep_from = _DEEP_ATTENTION
         self.dispatches = lru_cache(64)(self._dispatches)
         self._events: list[cl.Event] = []
         self._results: list[NDArray[Any]] = []
@@ -109,7 +110,9 @@ class Stage:
             events.append(runtime.write(graph.residual, work.residual))
         lengths = [len(span.tokens) for span in spans]
         depth = sum(length * (span.position + length) for span, length in zip(spans, lengths, strict=True))
-        counts = Counts(sum(lengths), len(spans), min(lengths), max(lengths), depth > _DEEP_ATTENTION)
+        counts = Counts(
+            sum(lengths), len(spans), lengths[0], min(lengths), max(lengths), depth > self.deep_from
+        )
         picks = [
             span.likeliest_suffice and graph.pick_likeliest is not None
             for span in spans

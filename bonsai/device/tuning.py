@@ -14,6 +14,7 @@ import xxhash
 from bonsai.device.discovery import Device
 from bonsai.device.kernel_sets import GpuSet, KernelSet, Tuning
 from bonsai.device.layout import PAGE, divide_up
+from bonsai.device.probe import Probe
 from bonsai.device.stage import Stage, Work
 from bonsai.device.step import Span
 from bonsai.errors import BonsaiError
@@ -30,13 +31,15 @@ _CHOICES = {
 _TURNS = 3
 
 
-def _path(device: Device, kernels: GpuSet) -> Path:
-    key = xxhash.xxh3_64_hexdigest(repr((device.name, device.driver, kernels.label)).encode())
+def _path(device: Device, kernels: GpuSet, probe: Probe) -> Path:
+    key = xxhash.xxh3_64_hexdigest(
+        repr((device.name, device.driver, kernels.label, probe.tuning_key)).encode()
+    )
     return platformdirs.user_cache_path("bonsai", appauthor=False) / f"tuning-{key}.json"
 
 
-def remembered(device: Device, kernels: KernelSet) -> KernelSet:
-    if not isinstance(kernels, GpuSet) or not (path := _path(device, kernels)).exists():
+def remembered(device: Device, kernels: KernelSet, probe: Probe) -> KernelSet:
+    if not isinstance(kernels, GpuSet) or not (path := _path(device, kernels, probe)).exists():
         return kernels
     try:
         saved: dict[str, Any] = orjson.loads(path.read_bytes())
@@ -47,7 +50,7 @@ def remembered(device: Device, kernels: KernelSet) -> KernelSet:
     return replace(kernels, tuning=Tuning(**chosen))
 
 
-def tune(stage: Stage, most_rows: int, is_sound: Callable[[GpuSet], bool]) -> Iterator[str]:
+def tune(stage: Stage, probe: Probe, most_rows: int, is_sound: Callable[[GpuSet], bool]) -> Iterator[str]:
     """One setting at a time, its choices taking turns. Yields what it finds."""
     best = stage.runtime.kernels
     if not isinstance(best, GpuSet):
@@ -65,7 +68,7 @@ def tune(stage: Stage, most_rows: int, is_sound: Callable[[GpuSet], bool]) -> It
         )
         yield f"{name} = {getattr(best.tuning, name)} ({times})"
     stage.retune(best)
-    path = _path(stage.runtime.device, best)
+    path = _path(stage.runtime.device, best, probe)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(orjson.dumps(asdict(best.tuning)))

@@ -15,8 +15,9 @@ from bonsai.device.forward import Forward
 from bonsai.device.layout import PAGE, divide_up
 from bonsai.device.memory import Room, gigabytes, plan_memory
 from bonsai.device.plan import MemoryPlan
+from bonsai.device.probe import Probe
 from bonsai.device.runtime import Runtime
-from bonsai.device.self_test import Probe, choose_kernel_set
+from bonsai.device.self_test import choose_kernel_set
 from bonsai.device.stage import Stage
 from bonsai.device.step import Span
 from bonsai.engine.cache_setup import host_budgets, pinned_prompts, set_up_cache

@@ -9,7 +9,7 @@ typedef JOIN(float, DIMS) Dims;
 // The third dimension counts KV heads within sets of `splits_at_once` splits.
 kernel WORK_GROUP(PAGE * SHARING) void attend(global const Step *step, global const float *projected, int stride,
                                               int query_step, global const Page *pages, global Partial *partials,
-                                              int kv_heads, int splits_at_once) {
+                                              int kv_heads, int splits_at_once, int side_by_side) {
     local float8 queries[SHARING][ROWS][HEAD / 8];
     local float4 scores[SHARING][ROWS][PAGE / 4];
     local float shares[SHARING][PAGE][ROWS];
@@ -17,6 +17,7 @@ kernel WORK_GROUP(PAGE * SHARING) void attend(global const Step *step, global co
     int first = get_group_id(0) * ROWS, rows = min(ROWS, span.rows - first);
     int kv_head = get_global_id(2) % kv_heads, first_split = get_global_id(2) / kv_heads * splits_at_once;
     if (rows <= 0 || (span.rows <= SHORT_SPAN) != (ROWS == 1)) return;
+    if (keeps_splits(span, get_group_id(1)) != side_by_side) return;
     Row row = step_row(step, span.first_row + first);
     int end = row.position + rows, team = ITEM / PAGE, lane = ITEM % PAGE, head = kv_head * SHARING + team;
 
@@ -67,10 +68,12 @@ kernel WORK_GROUP(PAGE * SHARING) void attend(global const Step *step, global co
             }
         }
 
-        global Partial *own = partials + (first_place(step, span, get_group_id(1), first) + (ROWS == 1 ? split : 0)) * kv_heads * SHARING + head;
+        size_t place = first_place(step, span, get_group_id(1), first) + (side_by_side ? split : 0);
+        global Partial *own = partials + place * kv_heads * SHARING + head;
+        int row_step = kv_heads * SHARING * (side_by_side ? SPLITS : 1);
 #define EACH_ROW_IN_SPLIT EACH_ROW if (r < rows && split * PAGE <= row.position + r)
-        EACH_ROW_IN_SPLIT if (ROWS > 1 && split) {
-            global Partial *earlier = own + r * kv_heads * SHARING;
+        EACH_ROW_IN_SPLIT if (ROWS > 1 && !side_by_side && split) {
+            global Partial *earlier = own + r * row_step;
             float both_largest = earlier->largest, both_total = earlier->total;
             float2 factors = fold(&both_largest, &both_total, largest[r], total[r]);
             sums[r] = fma(sums[r], (Dims)factors.y, OWN_DIMS(earlier) * factors.x);
@@ -78,7 +81,7 @@ kernel WORK_GROUP(PAGE * SHARING) void attend(global const Step *step, global co
         }
         barrier(CLK_GLOBAL_MEM_FENCE);
         EACH_ROW_IN_SPLIT {
-            global Partial *to = own + r * kv_heads * SHARING;
+            global Partial *to = own + r * row_step;
             OWN_DIMS(to) = sums[r];
             if (lane == 0) to->largest = largest[r], to->total = total[r];
         }

@@ -47,7 +47,7 @@ kernel WORK_GROUP(FEEDERS) void merge_heads(global const Step *step, global cons
     size_t index = get_group_id(1);
     Row row = step_row(step, index);
     Span span = step_span(step, row.span);
-    int splits = span.rows > SHORT_SPAN ? 1 : min(SPLITS, row.position / PAGE + 1);
+    int splits = keeps_splits(span, row.span) ? min(SPLITS, row.position / PAGE + 1) : 1;
     partials += first_place(step, span, row.span, index - span.first_row) * heads;
     EACH_PASS {
         int head = min(OWN_COLUMN / HEAD, heads - 1), within = OWN_COLUMN % HEAD;

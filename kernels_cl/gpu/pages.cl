@@ -1,9 +1,10 @@
-// What the attention kernels share. The host defines HEAD, SHARING (query heads a KV head), SPLITS
-// and SHORT_SPAN.
+// What the attention kernels share. The host defines HEAD, SHARING (query heads a KV head), SPLITS,
+// SHORT_SPAN and MEDIUM_SPAN.
 //
 // Split s reduces pages s, s + SPLITS, ... in order, and the splits are folded together in order.
 // Each row of a short span keeps all its splits, so that they can be made side by side and folded
-// later. A longer span has rows enough to fill the device, and folds each split as it is made.
+// later; so does a step's first span, its read, up to MEDIUM_SPAN. A longer one has rows enough to
+// fill the device, and folds each split as it is made.
 
 // One KV head of one page, in halves. Neighbouring work-items read neighbouring 16 bytes of both.
 typedef struct {
@@ -17,9 +18,14 @@ typedef struct {
     float largest, total, padding[14];
 } Partial;
 
+INLINE bool keeps_splits(Span span, int span_index) {
+    return span.rows <= (span_index ? SHORT_SPAN : MEDIUM_SPAN);
+}
+
 INLINE size_t first_place(global const Step *step, Span span, int span_index, int row_in_span) {
-    if (span.rows > SHORT_SPAN) return span.first_row + row_in_span;
-    return step->rows + (span_index * SHORT_SPAN + row_in_span) * SPLITS;
+    if (!keeps_splits(span, span_index)) return span.first_row + row_in_span;
+    int before = span_index ? MEDIUM_SPAN + (span_index - 1) * SHORT_SPAN : 0;
+    return step->rows + (before + row_in_span) * SPLITS;
 }
 
 INLINE float fade(float from, float to) { return from == to ? 1.0f : exp(from - to); }

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from bonsai.device.kernel_sets import GPU_MMA, XMX16, Tuning
-from bonsai.device.self_test import PROBES_27B, self_test
+from bonsai.device.probe import PROBES_27B
+from bonsai.device.self_test import self_test
 from bonsai.weights.tensor import BF16
 from tests.device.support import DEVICE
 

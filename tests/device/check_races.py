@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from bonsai.device import self_test
 from bonsai.device.forward import Forward
 from bonsai.device.kernel_sets import GPU, PLAIN, Tuning
 from bonsai.device.memory import Room, plan_memory
+from bonsai.device.probe import Probe, probe_model
 from bonsai.device.reference import Reference, log_softmax
 from bonsai.device.runtime import Runtime
 from bonsai.device.step import Span
@@ -16,15 +16,16 @@ from bonsai.weights.model import Attention, DeltaNet
 from bonsai.weights.tensor import Q1_0
 from tests.device.support import DEVICE
 
-SMALL = self_test.Probe(Attention(2, 2, 64, 32, 1e4, True, True), DeltaNet(1, 1, 128, 4, 2), Q1_0, True, 128)
+SMALL = Probe(Attention(2, 2, 64, 32, 1e4, True, True), DeltaNet(1, 1, 128, 4, 2), Q1_0, True, 128)
 
 
 @pytest.mark.parametrize("kernels", [replace(GPU, tuning=Tuning(2, 1, 8, 8, 2)), PLAIN], ids=["gpu", "plain"])
 def test_every_kernel(kernels):
-    model, tokens = self_test.probe_model(SMALL), list(range(11))
+    model, tokens = probe_model(SMALL), list(range(11))
     plan = plan_memory(model, [Room(1 << 30, 1 << 27, kernels)], context=64, slots=2, parking=0, chunk=16)
     forward = Forward([Runtime(DEVICE, kernels)], model, plan)
     # The second span pretends to be past a page's end, so that attention has two splits to fold.
     forward.step([Span(tokens[:1], 0, 0, [0], 1), Span(tokens[:9], 28, 1, [1, 2], 1, likeliest_suffice=True)])
+    forward.step([Span(tokens[:9], 28, 1, [1, 2], 0)])
     [logits] = forward.step([Span(tokens[1:3], 1, 0, [0], 1)])
     assert np.abs(log_softmax(logits) - Reference(model).logprobs(tokens[:3])[-1]).max() < 0.2

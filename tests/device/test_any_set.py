@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from bonsai.config import Config
-from bonsai.device import stage
 from bonsai.device.layout import PAGE
 from bonsai.device.reference import Reference, log_softmax
 from bonsai.device.step import Span
@@ -19,15 +18,15 @@ from tests.server.support import HELLO, serving, text_of
 pytestmark = pytest.mark.parametrize("kernels", EACH_SET)
 
 
-def test_a_context_that_wraps_round_the_splits_and_is_cut_into_launches(kernels, model_of, monkeypatch):
+def test_a_context_that_wraps_round_the_splits_and_is_cut_into_launches(kernels, model_of):
     model, prompt = model_of(size="tiny-dense"), np.random.default_rng(3).integers(0, 397, 1100).tolist()
     forward, pages = forward_of(model, kernels, 2048), range(2048 // PAGE)
     whole = read_in_chunks(forward, prompt, [256] * 5, pages=pages)[1099]
     errors = log_softmax(whole) - Reference(model).logprobs(prompt)[-1]
     assert np.sqrt(np.mean(errors**2)) < 0.1
     for limit in (0, 1 << 40):
-        monkeypatch.setattr(stage, "_DEEP_ATTENTION", limit)
-        for start in (1099, 1095, 1070):  # a dense model can go back
+        forward.stages[0].deep_from = limit
+        for start in (1099, 1095, 1070, 1000):  # a dense model can go back
             assert np.array_equal(forward.step([Span(prompt[start:], start, 0, pages, 1)])[0], whole)
 
 

@@ -12,7 +12,9 @@ from bonsai.device.graph import Graph
 from bonsai.device.kernel_sets import GPU, GPU_MMA, XMX8, XMX16, Tuning, candidates
 from bonsai.device.memory import Room, plan_memory
 from bonsai.device.operations import Counts
-from bonsai.device.self_test import PROBES_27B, choose_kernel_set, probe_model
+from bonsai.device.probe import PROBES_27B, Probe, probe_model
+from bonsai.device.self_test import choose_kernel_set
+from bonsai.device.stage import Stage
 from bonsai.errors import BonsaiError, KernelError
 from tests.device.support import DEVICE, RUNNABLE_SETS
 
@@ -45,9 +47,10 @@ def test_what_each_card_is_offered(device, labels):
 
 
 def test_a_set_that_answers_wrongly_is_passed_over_or_refused(monkeypatch, model_of):
-    def miscompiled(device, files, options):
+    def miscompiled(device, label, files, options):
         return build(
             device,
+            label,
             files,
             tuple(each.replace("-DSHARING=2", "-DSHARING=1") for each in options)
             if fast(options)
@@ -57,7 +60,7 @@ def test_a_set_that_answers_wrongly_is_passed_over_or_refused(monkeypatch, model
     def fast(options):
         return "-DX86" in options
 
-    build, probe = runtime._program, self_test.Probe.like(model_of())
+    build, probe = runtime._program, Probe.like(model_of())
     monkeypatch.setattr(runtime, "_program", miscompiled)
     monkeypatch.setattr(self_test, "self_test", self_test.self_test.__wrapped__)
     kernels, passed_over = choose_kernel_set(DEVICE, "auto", probe)
@@ -79,7 +82,7 @@ def test_a_token_of_the_27b_takes_at_most_700_launches(kernels):
     plan = plan_memory(model, [Room(1 << 40, 1 << 40, kernels)], context=8, slots=1, parking=0, chunk=1)
     first, last = (Graph(MagicMock(kernels=kernels), model, plan, range(n, n + 1), int) for n in (0, 1))
     delta, rest = (
-        sum(len(list(launch(Counts(1, 1, 1, 1, False)))) for launch in launches)
+        sum(len(list(launch(Counts(1, 1, 1, 1, 1, False)))) for launch in launches)
         for launches in (first.trunk[1:], [*last.trunk, *last.head, last.pick_likeliest])
     )
     once = 6  # embed, gather, norm, the output product and two to pick
@@ -97,12 +100,14 @@ def test_tuning_finds_the_quickest_sound_shapes_and_remembers_them(monkeypatch, 
     monkeypatch.setattr(tuning, "_time", seconds)
     stage = SimpleNamespace(runtime=SimpleNamespace(kernels=GPU, device=DEVICE))
     stage.retune = lambda kernels: setattr(stage.runtime, "kernels", kernels)
-    list(tuning.tune(stage, 512, lambda kernels: kernels.tuning.many_rows < 64))
+    list(tuning.tune(stage, PROBES_27B["1-bit"], 512, lambda kernels: kernels.tuning.many_rows < 64))
     assert (
-        tuning.remembered(DEVICE, GPU) == stage.runtime.kernels == replace(GPU, tuning=Tuning(4, 2, 8, 32, 2))
+        tuning.remembered(DEVICE, GPU, PROBES_27B["1-bit"])
+        == stage.runtime.kernels
+        == replace(GPU, tuning=Tuning(4, 2, 8, 32, 2))
     )
     (tmp_path / "tuning.json").write_text('{"few_teams": 999}')
-    assert tuning.remembered(DEVICE, GPU) == GPU
+    assert tuning.remembered(DEVICE, GPU, PROBES_27B["1-bit"]) == GPU
 
 
 def test_a_gpu_that_opencl_does_not_see_gets_advice(tmp_path, monkeypatch):
@@ -117,3 +122,17 @@ def test_a_gpu_that_opencl_does_not_see_gets_advice(tmp_path, monkeypatch):
     assert not list(
         hidden_gpus([SimpleNamespace(is_cpu=False, handle=SimpleNamespace(vendor_id=0x8086))], tmp_path)
     )
+
+
+@pytest.mark.parametrize("fault", [RuntimeError("status -777"), MemoryError("no room")])
+def test_a_set_whose_launches_fail_is_passed_over(fault, monkeypatch, model_of):
+    def finish(stage, work):
+        if stage.runtime.kernels.name != "plain":
+            raise fault
+        healthy(stage, work)
+
+    healthy = Stage.finish
+    monkeypatch.setattr(Stage, "finish", finish)
+    monkeypatch.setattr(self_test, "self_test", self_test.self_test.__wrapped__)
+    kernels, passed_over = choose_kernel_set(DEVICE, "auto", Probe.like(model_of()))
+    assert kernels.name == "plain" and str(fault) in passed_over[RUNNABLE_SETS[0]]

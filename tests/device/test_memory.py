@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from bonsai.device.kernel_sets import XMX16
 from bonsai.device.layout import PAGE, page_bytes, slot_bytes
-from bonsai.device.memory import Room, plan_memory
+from bonsai.device.memory import Room, plan_memory, weight_bytes
 from bonsai.errors import BonsaiError
 from bonsai.weights.model import EMBEDDING, OUTPUT, is_matrix, tensor_shapes
 from bonsai.weights.tensor import F32, Q1_0, Tensor
@@ -63,3 +63,10 @@ def test_what_does_not_fit_says_why(settings, message, plan):
 def test_layers_are_divided_by_memory(plan):
     assert [len(layers) for layers in plan(4 * 10**9, 4 * 10**9).layers] == [32, 32]
     assert [len(layers) for layers in plan(12 * 10**9, 4 * 10**9).layers] == [50, 14]
+
+
+def test_every_ternary_packing_is_planned_alike(model_of):
+    assert (
+        len({weight_bytes(model_of(packing=each, ternary=True)) for each in ("Q2_0_G64", "PQ2_0", "PTQ1_0")})
+        == 1
+    )

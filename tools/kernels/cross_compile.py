@@ -13,8 +13,8 @@ from bonsai.device.graph import Graph
 from bonsai.device.kernel_sets import GPU, GPU_DP4A, GPU_MMA, XMX8, XMX16, GpuSet
 from bonsai.device.memory import Room, plan_memory
 from bonsai.device.operations import Counts
+from bonsai.device.probe import PROBES_27B, probe_model
 from bonsai.device.runtime import recipe, source_of
-from bonsai.device.self_test import PROBES_27B, probe_model
 from bonsai.weights.tensor import BF16
 from tools.kernels import install
 
@@ -37,7 +37,7 @@ def programs_of(kernels: GpuSet) -> list[Program]:
         graph = Graph(MagicMock(kernels=kernels, program=note), model, plan, plan.layers[0], int)
         for rows in (1, 4, 8, 512):
             for launch in graph.trunk + graph.head:
-                list(launch(Counts(rows, 1, rows, rows, False)))
+                list(launch(Counts(rows, 1, rows, rows, rows, False)))
     return list(programs)
 
 
