@@ -14,7 +14,7 @@ host: 127.0.0.1           # the address to listen on
 port: 8000                # 0 takes any free port
 log_level: info           # debug, info, warning or error
 aliases: []               # other names that clients may give as the model; ["*"] accepts any
-api_key: ""               # if set, every route but /health needs it
+api_key: ""               # if set, every route but /health and the page needs it
 open_access: false        # allow listening beyond loopback with no api_key
 allowed_origins: []       # other sites whose pages may use the server, such as https://chat.example
 allowed_hosts: []         # names in the Host header, besides localhost, addresses and this machine's
@@ -25,6 +25,7 @@ max_socket_requests: 256  # unfinished requests on one WebSocket
 queue_limit: 256          # requests that may wait beyond the slots; more are answered `overloaded`
 outbox_limit: 8192        # unread events at which a client's request is ended with `slow_client`
 stall_timeout_ms: 120000  # a device that takes longer over one step is given up as hung
+drain_ms: 30000           # how long requests may go on after SIGTERM
 
 # Reading prompts (docs/scheduling.md)
 chunk: auto               # prompt tokens in one step; auto follows the measured speed

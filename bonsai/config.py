@@ -89,6 +89,7 @@ class Config(BaseModel):
     queue_limit: _Natural = 256
     outbox_limit: _Count = 8192
     stall_timeout_ms: _Duration = 120_000
+    drain_ms: Annotated[float, Field(ge=0)] = 30_000
 
     chunk: Annotated[_Rows | None, _AUTO] = None
     chunk_ms: _Duration = 250

@@ -11,6 +11,7 @@ ErrorCode = Literal[
     "timeout",
     "slow_client",
     "internal",
+    "stopping",
 ]
 
 
@@ -61,7 +62,9 @@ class InternalError(RequestError):
     code = "internal"
 
 
-def request_error(code: ErrorCode, message: str) -> RequestError:
+def request_error(code: ErrorCode, message: str) -> BonsaiError:
+    if code == "stopping":
+        return NotStartedError(message)
     kinds = {kind.code: kind for kind in RequestError.__subclasses__()}
     return kinds.get(code, BadRequestError)(message, code)
 

@@ -23,13 +23,17 @@ class Server:
     log: Path
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
 @contextmanager
 def running_server(
-    command: Sequence[object], environment: Mapping[str, str] | None = None
+    command: Sequence[object], environment: Mapping[str, str] | None = None, port: int | None = None
 ) -> Iterator[Server]:
     """Both servers take --port, and answer 200 at /health once they are ready."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = port or free_port()
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("wb") as output:
         arguments = [*map(str, command), "--port", str(port)]
         process = subprocess.Popen(arguments, stdout=output, stderr=output, env=environment)

@@ -39,7 +39,12 @@ class Pool:
 
     @property
     def free_pages(self) -> int:
-        return len(self._pages) + self._device.idle_bytes // self._setup.page_bytes
+        return len(self._pages) + self.idle_pages
+
+    @property
+    def idle_pages(self) -> int:
+        """Those that only the cache holds."""
+        return self._device.idle_bytes // self._setup.page_bytes
 
     def expect(self, lease: Lease) -> None:
         if not self._keeps_checkpoints:

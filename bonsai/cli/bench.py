@@ -86,9 +86,10 @@ def main(arguments: argparse.Namespace) -> None:
         }
         print(orjson.dumps(report, option=orjson.OPT_INDENT_2).decode())
     else:
+        labels = " + ".join(stage.runtime.kernels.label for stage in forward.stages)
         print(
             f"model        {model.path.name}, loaded in {load_seconds:.1f} s\n"
-            f"device       {forward.device}, {' + '.join(stage.runtime.kernels.label for stage in forward.stages)}\n"
+            f"device       {forward.device}, {labels}\n"
             f"prefill      {prefill:.1f} tokens/s over {arguments.prompt_tokens} tokens\n"
             f"decode       {decode:.1f} tokens/s over {arguments.decode_tokens} tokens\n"
             f"bandwidth    decode reads weights at {share:.0%} of the measured {gigabytes(bandwidth)}/s\n"

@@ -10,6 +10,19 @@ from typing import NoReturn
 from bonsai.errors import BonsaiError, first_cause
 
 
+def _add_reply_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--system", help="the system prompt")
+    add("--no-thinking", action="store_true", help="answer without reasoning first")
+    add("--reasoning-effort", choices=("low", "medium", "high"), help="(default: the model's own)")
+    add("--max-tokens", type=int, help="the longest reply (default: to the end of the context)")
+    for name, kind in (("temperature", float), ("top-k", int), ("top-p", float), ("min-p", float)):
+        add(f"--{name}", type=kind, help="(default: the model's own)")
+    add("--seed", type=int, help="makes the reply repeatable")
+    add("--stop", action="append", help="text that ends the reply; may be given again")
+    add("--ignore-eos", action="store_true", help="go on past the model's end of turn")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="bonsai", description="Serve Bonsai models on any OpenCL device or CPU."
@@ -53,16 +66,21 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--aliases", help="other names for the model, with commas between; '*' accepts any")
     serve.add_argument("--cache-dir", help="keep the prefix cache in this folder, to survive a restart")
 
-    run = command("run", "answer one prompt", '--model starter "Why is the sky blue?"', '--raw "Once upon a"')
-    run.add_argument("prompt", nargs="?", help="the question (default: standard input)")
+    run = command(
+        "run",
+        "answer one prompt",
+        '--model starter "Why is the sky blue?"',
+        '"Sum this up:" - < notes.txt > summary.txt',
+        '--raw "Once upon a"',
+    )
+    run.add_argument(
+        "prompt", nargs="*", help="the question; - stands for standard input, which is the default"
+    )
     run.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
-    run.add_argument("--no-thinking", action="store_true", help="answer without reasoning first")
-    run.add_argument("--max-tokens", type=int, help="the longest reply (default: to the end of the context)")
-    for name, kind in (("temperature", float), ("top-k", int), ("top-p", float), ("min-p", float)):
-        run.add_argument(f"--{name}", type=kind, help="(default: the model's own)")
-    run.add_argument("--seed", type=int, help="makes the reply repeatable")
-    run.add_argument("--stop", action="append", help="text that ends the reply; may be given again")
-    run.add_argument("--ignore-eos", action="store_true", help="go on past the model's end of turn")
+    _add_reply_flags(run)
+
+    chat = command("chat", "chat in the terminal", "--model starter", '--system "Be brief." --no-thinking')
+    _add_reply_flags(chat)
 
     bench = command(
         "bench", "measure prefill and decode speed", "--model starter", "--prompt-tokens 512 --json"

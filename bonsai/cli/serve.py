@@ -17,7 +17,7 @@ from bonsai.server.app import App
 from bonsai.server.hosting import host, listen, url_of
 
 _log = structlog.get_logger()
-_LAST_WORDS_S = 0.2  # for each request's closing error to reach its client
+_LAST_WORDS_S = 3  # for what is left of each reply to reach its client
 _FAILED_LINGER_S = 3  # for a health check to see the 503
 
 
@@ -32,20 +32,23 @@ async def _serve_until_signalled(config: Config) -> None:
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(host, app, listener, config)
-            nursery.start_soon(_stop_at_signal, signals, app, nursery.cancel_scope)
+            nursery.start_soon(_stop_at_signal, signals, app, config, nursery)
             await _run_engine(config, app, url_of(listener))
-            await trio.sleep(_LAST_WORDS_S)
+            with trio.move_on_after(_LAST_WORDS_S):
+                await app.wait_until_quiet()
             nursery.cancel_scope.cancel()
 
 
-async def _stop_at_signal(signals: AsyncIterator[int], app: App, everything: trio.CancelScope) -> None:
-    """A second signal, or one during loading, stops at once."""
-    await anext(signals)
-    _log.info("stopping")
+async def _stop_at_signal(
+    signals: AsyncIterator[int], app: App, config: Config, nursery: trio.Nursery
+) -> None:
+    """Ctrl-C gives requests no more time. A second signal, or one during loading, stops at once."""
+    grace_ms = config.drain_ms if await anext(signals) == signal.SIGTERM else 0
+    _log.info("stopping", grace_ms=grace_ms)
     if app.engine:
-        app.engine.stop("the server is stopping")
+        nursery.start_soon(app.engine.drain, grace_ms)
         await anext(signals)
-    everything.cancel()
+    nursery.cancel_scope.cancel()
 
 
 async def _run_engine(config: Config, app: App, url: str) -> None:
@@ -55,7 +58,7 @@ async def _run_engine(config: Config, app: App, url: str) -> None:
         app.open(engine)
         _log.info("ready", url=url, model=loaded.name, seconds=round(time.monotonic() - start, 1))
         await engine.stopped.wait()
-        if engine.device_lost:
+        if engine.device_lost and engine.failure:
             # It cannot be trusted again from inside the process; a supervisor restarts us.
             await trio.sleep(_FAILED_LINGER_S)
-            raise BonsaiError(engine.failure)
+            raise BonsaiError(engine.failure.message)

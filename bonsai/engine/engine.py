@@ -3,11 +3,13 @@
 import itertools
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 import structlog
 import trio
 
 from bonsai.cache.tiers import DiskJob
+from bonsai.device.layout import PAGE
 from bonsai.engine.device_queue import Order, run_device_queue
 from bonsai.engine.disk_queue import run_disk_queue
 from bonsai.engine.events import Failed
@@ -20,20 +22,21 @@ from bonsai.engine.timeline import Timeline
 from bonsai.errors import (
     BadRequestError,
     BonsaiError,
-    InternalError,
     OverloadedError,
+    RequestError,
     UnknownModelError,
 )
 
 _log = structlog.get_logger()
 _INBOX = 16
+_STOPPING = Failed("stopping", "the server is stopping")
 
 
 class Engine:
     def __init__(self, loaded: Loaded, nursery: trio.Nursery) -> None:
         self.loaded = loaded
         self.timeline = Timeline()
-        self.failure: str | None = None  # why nothing more can be served
+        self.failure: Failed | None = None  # what every new request is told
         self.device_lost = False
         self.stopped = trio.Event()
         self._nursery = nursery
@@ -58,7 +61,7 @@ class Engine:
     def submit(self, request: Request) -> Job:
         """The caller must cancel the job if it stops listening."""
         if self.failure:
-            raise InternalError(self.failure)
+            raise RequestError(self.failure.message, self.failure.code)
         self.check_model(request.model)
         if request.branches > (most := self.loaded.config.max_choices):
             raise BadRequestError(f"n, best_of and beam_width may be at most {most}")
@@ -70,6 +73,7 @@ class Engine:
                 raise trio.WouldBlock
             self._intake.send_nowait(job)
         except trio.WouldBlock:
+            self.timeline.record("refused")
             raise OverloadedError("the queue is full; try again shortly") from None
         self._live[job] = trio.CancelScope()
         if request.timeout_ms:
@@ -83,11 +87,36 @@ class Engine:
                 f"there is no model {name[:100]!r}: this server has {own!r}, and its `aliases` can add names",
             )
 
-    def stop(self, cause: str) -> None:
-        self.failure = self.failure or cause
+    async def drain(self, grace_ms: float) -> None:
+        """Takes no more requests, and stops when those that it has are done or out of time."""
+        self.failure = self.failure or _STOPPING
+        with trio.move_on_after(grace_ms / 1000):
+            if self._live:
+                await self.stopped.wait()
+        self.stop()
+
+    def stop(self, failure: Failed = _STOPPING) -> None:
+        self.failure = failure if self.failure in (None, _STOPPING) else self.failure
         for job in list(self._live):
-            job.fail(Failed("internal", self.failure))
+            job.fail(failure)
         self.stopped.set()
+
+    def state(self) -> dict[str, Any]:
+        plan, pool, planner = self.loaded.plan, self.scheduler.pool, self.scheduler.planner
+        running = len({sequence.number for sequence in planner.started})
+        return {
+            "waiting": max(len(self._live) - running, 0),
+            "running": running,
+            "slots": plan.slots,
+            "slots_used": plan.states - pool.free_slots,
+            "context": plan.context,
+            "kv_tokens": plan.pages * PAGE,
+            "kv_tokens_used": (plan.pages - pool.free_pages) * PAGE,
+            "kv_tokens_cached": pool.idle_pages * PAGE,
+            "read_rate": planner.speed and round(planner.speed.best_rate, 1),
+            "sharing": planner.sharing._asdict(),
+            "cache": pool.report(),
+        }
 
     async def settle_cache(self, *, clear_first: bool = False) -> None:
         """Waits, for up to flush_timeout_ms, until the disk has caught up."""
@@ -111,7 +140,7 @@ class Engine:
         cause = await self.scheduler.run(messages)
         self.device_lost = True
         _log.error("device lost", cause=cause)
-        self.stop(cause)
+        self.stop(Failed("internal", cause))
 
     async def _expire(self, job: Job, timer: trio.CancelScope) -> None:
         with timer:
@@ -122,6 +151,9 @@ class Engine:
 
     def _forget(self, job: Job) -> None:
         self._live.pop(job).cancel()
+        self.timeline.record("ended", request=job.number, outcome=job.outcome, tokens=job.completion_tokens)
+        if self.failure and not self._live:
+            self.stopped.set()
         with suppress(trio.WouldBlock):
             self._inbox.send_nowait(JobEnded())
 
@@ -134,7 +166,7 @@ async def open_engine(loaded: Loaded) -> AsyncIterator[Engine]:
             await engine.pin_system_prompts()
             yield engine
         finally:
-            engine.stop("the server is stopping")
+            engine.stop()
             if loaded.cache.folder:
                 await engine.settle_cache()
             nursery.cancel_scope.cancel()

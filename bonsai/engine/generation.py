@@ -63,9 +63,6 @@ class Generation:
         if draws[0].position < job.prompt_tokens:
             self._prompt[draws[0].position] = results[0][0]
             return
-        if job.first_token_ms is None:
-            job.first_token_ms = now_ms()
-            self._echo()
         self._advance(sequence, results, planner)
         if not self.branches:
             self._finish()
@@ -75,7 +72,7 @@ class Generation:
             self.job.tell(event)
         self._untold.clear()
 
-    def _echo(self) -> None:
+    def echo(self) -> None:
         if self._prompt:
             tokenizer, request = self._tokenizer, self.job.request
             text = tokenizer.decode(each.token for each in self._prompt)

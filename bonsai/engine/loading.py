@@ -101,7 +101,7 @@ def load(config: Config) -> Loaded:
         _log.info("concurrent read is off", reason="concurrent_read is false in the settings")
     return Loaded(
         config, _public_name(config.model, model), model, tokenizer, template,
-        Grammars(tokenizer, template.xml_calls),        forward.device, forward.kernels, forward.plan, speed,
+        Grammars(tokenizer, template.xml_calls), forward.device, forward.kernels, forward.plan, speed,
         cache, pinned, forward.stages,
     )  # fmt: skip
 
@@ -126,7 +126,7 @@ def _measure(config: Config, forward: Forward) -> Speed | None:
     speed = measure_speed(time_step, unit, config.max_chunk, forward.plan.context, config.chunk_ms)
     _log.info(
         "speed measured",
-        prefill_tokens_per_second=round(max(1000 * rows / ms for rows, ms in speed.ladder.items()), 1),
+        prefill_tokens_per_second=round(speed.best_rate, 1),
         chunk=speed.chunk(0, 0, config.chunk_ms, config.chunk_efficiency, config.max_chunk),
     )
     return speed

@@ -51,7 +51,7 @@ class Scheduler:
     ) -> None:
         plan = loaded.plan
         self.pool = Pool(plan.states, plan.pages, loaded.cache)
-        self._planner = Planner(loaded.config, plan, self.pool, copy.copy(loaded.speed))
+        self.planner = Planner(loaded.config, plan, self.pool, copy.copy(loaded.speed))
         self._timeline, self._orders, self._disk_jobs = timeline, orders, disk_jobs
         self._generations: dict[int, Generation] = {}  # by number
         self._stages = len(plan.layers)
@@ -95,9 +95,11 @@ class Scheduler:
                     self._settling.pop().set()
 
     def _admit(self, generation: Generation) -> None:
+        if generation.job.ended:
+            return
         sequence = generation.first
         self._generations[sequence.number] = generation
-        self._planner.add(sequence)
+        self.planner.add(sequence)
         self._timeline.record("queued", request=sequence.number, total=len(sequence.tokens))
         self._tell_positions()
 
@@ -106,18 +108,17 @@ class Scheduler:
             if generation.job.ended:
                 del self._generations[number]
                 for sequence in generation.branches:
-                    self._planner.remove(sequence)
-                self._timeline.record("ended", request=number, outcome=generation.job.outcome)
+                    self.planner.remove(sequence)
 
     def _tell_positions(self) -> None:
-        for position, number in enumerate(dict.fromkeys(each.number for each in self._planner.waiting), 1):
+        for position, number in enumerate(dict.fromkeys(each.number for each in self.planner.waiting), 1):
             generation = self._generations[number]
             if generation.queue_position != position:
                 generation.queue_position = position
                 generation.job.tell(Queued(position))
 
     def _start_order(self) -> bool:
-        step = self._planner.next_step(now_ms())
+        step = self.planner.next_step(now_ms())
         self._report()
         spans, drawing, draws = [], [], []
         for sequence, count in step.parts if step else ():
@@ -132,7 +133,7 @@ class Scheduler:
             spans.append(Span(tokens, start, sequence.slot, sequence.pages.copy(), len(rows), narrow))
         transfers = self.pool.tiers.take_transfers()
         if step:
-            self._planner.issue_step(step)
+            self.planner.issue_step(step)
         if step or transfers:
             self._out.append((step, drawing))
             self._orders.send_nowait(Order(Work(spans, transfers), draws))
@@ -144,7 +145,7 @@ class Scheduler:
             self.pool.tiers.finish_transfer(transfer)
         if not step:
             return
-        self._planner.finish_step(step, order.busy_ms, now_ms())
+        self.planner.finish_step(step, order.busy_ms, now_ms())
         decoders, busy_ms = [sequence.number for sequence in step.decoders], round(order.busy_ms, 1)
         if not (reader := step.reader):
             self._timeline.record("decode", requests=decoders, ms=busy_ms)
@@ -162,7 +163,12 @@ class Scheduler:
                 try:
                     if not all(results):
                         raise InternalError("the model's logits are not finite; its file may be damaged")
-                    generation.take(sequence, draws, results, self._planner)
+                    if (
+                        generation.job.first_token_ms is None
+                        and draws[0].position >= generation.job.prompt_tokens
+                    ):
+                        self._first_token(generation)
+                    generation.take(sequence, draws, results, self.planner)
                 except RequestError as error:
                     generation.job.fail(Failed(error.code, str(error)))
         if not sound:
@@ -170,12 +176,18 @@ class Scheduler:
             self._drop_ended()
             self.pool.clear()
 
+    def _first_token(self, generation: Generation) -> None:
+        job = generation.job
+        job.first_token_ms = now_ms()
+        self._timeline.record("first_token", request=job.number, ms=round(now_ms() - job.arrived_ms, 1))
+        generation.echo()
+
     def _tell_tokens(self) -> None:
         for generation in self._generations.values():
             generation.tell()
 
     def _report(self) -> None:
-        for notice in self._planner.take_notices():
+        for notice in self.planner.take_notices():
             if isinstance(notice, Piece):
                 fields = {
                     "request": notice.reader.number,

@@ -1,6 +1,6 @@
 """What the scheduler did and when, for whoever watches. It holds no one's text."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -8,24 +8,32 @@ import trio
 
 from bonsai.engine.job import now_ms
 
+Entry = dict[str, Any]
 _BACKLOG = 1024  # a watcher that falls further behind misses entries
 
 
 class Timeline:
     def __init__(self) -> None:
         self._start_ms = now_ms()
-        self._watchers: set[trio.MemorySendChannel[dict[str, Any]]] = set()
+        self.listeners: list[Callable[[Entry], None]] = []  # they must not wait
 
     @contextmanager
-    def watch(self) -> Iterator[trio.MemoryReceiveChannel[dict[str, Any]]]:
-        send, receive = trio.open_memory_channel[dict[str, Any]](_BACKLOG)
-        self._watchers.add(send)
+    def watch(self) -> Iterator[trio.MemoryReceiveChannel[Entry]]:
+        def offer(entry: Entry) -> None:
+            with suppress(trio.WouldBlock):
+                send.send_nowait(entry)
+
+        send, receive = trio.open_memory_channel[Entry](_BACKLOG)
+        self.listeners.append(offer)
         try:
             yield receive
         finally:
-            self._watchers.remove(send)
+            self.listeners.remove(offer)
+
+    def entry(self, event: str, **fields: Any) -> Entry:
+        return {"event": event, "at_ms": round(now_ms() - self._start_ms, 1), **fields}
 
     def record(self, event: str, **fields: Any) -> None:
-        for watcher in self._watchers:
-            with suppress(trio.WouldBlock):
-                watcher.send_nowait({"event": event, "at_ms": round(now_ms() - self._start_ms, 1), **fields})
+        entry = self.entry(event, **fields)
+        for listener in self.listeners:
+            listener(entry)

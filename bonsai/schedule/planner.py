@@ -4,7 +4,7 @@ import bisect
 import itertools
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from bonsai.cache.placement import Mark
 from bonsai.cache.pool import Pool
@@ -17,6 +17,14 @@ from bonsai.schedule.speed import Speed
 
 # A sequence keeps its state for a shorter read or an online request, but loses it for memory.
 YieldReason = Literal["shorter", "online", "memory"]
+
+
+class Sharing(NamedTuple):
+    """The settings that may change while the server runs."""
+
+    share: float
+    cap_ms: float
+    floor_ms: float
 
 
 @dataclass(frozen=True)
@@ -61,8 +69,9 @@ class Planner:
     """
 
     def __init__(self, config: Config, plan: MemoryPlan, pool: Pool, speed: Speed | None) -> None:
-        self._config, self._slots, self._stages, self._speed = config, plan.slots, len(plan.layers), speed
+        self._config, self._slots, self._stages, self.speed = config, plan.slots, len(plan.layers), speed
         self.pool = pool
+        self.sharing = Sharing(config.share, config.cap_ms, config.floor_ms)
         self.waiting: list[Sequence] = []  # most urgent first
         self._reading: list[Sequence] = []  # each has overtaken those before it
         self._decoding: list[Sequence] = []
@@ -75,6 +84,14 @@ class Planner:
         self._forks = itertools.count(1)
         self._last_finish_ms = 0.0
         self._last_read_end: tuple[float, float] | None = None  # when, and its last budget
+
+    @property
+    def started(self) -> list[Sequence]:
+        return self._reading + self._decoding
+
+    def set_sharing(self, sharing: Sharing) -> None:
+        """What the old settings still owe is forgotten, or a mistaken floor would go on holding up reads."""
+        self.sharing, self._owed_ms, self._last_read_end = sharing, min(self._owed_ms, 0), None
 
     def add(self, sequence: Sequence) -> None:
         self.pool.expect(sequence)
@@ -104,7 +121,7 @@ class Planner:
             offline=parent.offline,
             fork=next(self._forks),
         )
-        if len(self._reading + self._decoding) < self._slots and self.pool.fork(parent, child):
+        if len(self.started) < self._slots and self.pool.fork(parent, child):
             self._decoding.append(child)
         else:
             self.pool.save(parent, Mark.END)
@@ -166,8 +183,8 @@ class Planner:
         piece.tokens += step.tokens
         piece.elapsed_ms += elapsed_ms
         piece.decoded_beside += len(step.decoders)
-        if self._speed:
-            self._speed.observe(step.tokens + len(step.decoders), step.start + step.tokens // 2, busy_ms)
+        if self.speed:
+            self.speed.observe(step.tokens + len(step.decoders), step.start + step.tokens // 2, busy_ms)
         self._age(piece, elapsed_ms)
         self._end_piece_if_over(now_ms)
 
@@ -193,7 +210,7 @@ class Planner:
 
     def _choose_class(self) -> None:
         """Offline requests run only while there is no other."""
-        started = self._reading + self._decoding
+        started = self.started
         offline = all(sequence.offline for sequence in started + self.waiting[:1])
         if self._serving_offline and not offline:
             for sequence in self._served(started):
@@ -218,7 +235,7 @@ class Planner:
 
     def _evict_youngest(self) -> bool:
         """False if it must wait, for a token that is being drawn."""
-        sequence = max(self._reading + self._decoding, key=lambda each: each.youth)
+        sequence = max(self.started, key=lambda each: each.youth)
         if sequence.paused:
             self.remove(sequence)
             return True
@@ -239,7 +256,7 @@ class Planner:
         if self._can_start(first):
             return first
         # Others may pass one that lacks pages, but not once it lacks only what later arrivals hold.
-        later = sum(len(each.pages) for each in self._reading + self._decoding if each.number > first.number)
+        later = sum(len(each.pages) for each in self.started if each.number > first.number)
         return (
             self._overtaker(first) if self.pool.missing_pages(first) > self.pool.free_pages + later else None
         )
@@ -258,7 +275,7 @@ class Planner:
 
     def _fits(self, sequence: Sequence) -> bool:
         """Whether it could start, if need be on memory that offline requests hold."""
-        idle = [each for each in self._reading + self._decoding if each.offline > sequence.offline]
+        idle = [each for each in self.started if each.offline > sequence.offline]
         pages = self.pool.free_pages + sum(len(each.pages) for each in idle)
         return bool(self.pool.free_slots or idle) and self.pool.missing_pages(sequence) <= pages
 
@@ -298,8 +315,7 @@ class Planner:
     def _end_piece_if_over(self, now_ms: float) -> None:
         if not (piece := self._piece) or piece.steps_out or not self._is_issued(piece):
             return
-        config = self._config
-        piece.budget_ms = rules.decode_budget(piece.elapsed_ms, config.share, config.cap_ms, config.floor_ms)
+        piece.budget_ms = rules.decode_budget(piece.elapsed_ms, *self.sharing)
         if piece.reader in self._served(self._reading):
             self._owed_ms += piece.budget_ms
         else:
@@ -317,12 +333,12 @@ class Planner:
 
     def _chunk(self, reader: Sequence) -> int:
         config = self._config
-        if not self._speed:
+        if not self.speed:
             return config.chunk or config.max_chunk
         decoders = len(self._served(self._decoding))
         alone = not reader.offline and len(self._served(self.waiting + self._reading)) + decoders == 1
         riders = decoders if config.concurrent_read else 0
-        chunk = self._speed.chunk(
+        chunk = self.speed.chunk(
             reader.computed, riders, config.chunk_ms, config.chunk_efficiency, config.max_chunk
         )
         return min(max(chunk, config.lone_chunk), config.max_chunk) if alone else chunk

@@ -13,6 +13,11 @@ class Speed:
     depth_ms: float  # what each token of context adds to a row
     drift: float = 1.0  # recent steps' times, over what the two above predict
 
+    @property
+    def best_rate(self) -> float:
+        """Tokens a second."""
+        return max(1000 * rows / ms for rows, ms in self.ladder.items())
+
     def _row_ms(self, rows: int, depth: int) -> float:
         rung = max((each for each in self.ladder if each <= rows), default=min(self.ladder))
         return self.ladder[rung] / rung + self.depth_ms * depth

@@ -4,7 +4,7 @@ import hmac
 import ipaddress
 import socket
 from contextlib import suppress
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import HTTPConnection
@@ -12,8 +12,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from bonsai.config import Config
 from bonsai.server.refusals import refusal
+from bonsai.server.static import FILES
 
-_OPEN_PATHS = {"/health"}
+_OPEN_PATHS = {"/health", *FILES}
 _SOCKET_KEY = "key."  # opens a subprotocol that carries the key, as browsers cannot set a socket's headers
 
 
@@ -41,6 +42,9 @@ def guarded(app: ASGIApp, config: Config) -> ASGIApp:
             and not _has_key(connection, config.api_key)
         ):
             return "unauthorized", "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
+        changes_the_server = connection.scope.get("method") in ("PATCH", "DELETE")
+        if changes_the_server and not (config.api_key or _is_local(connection)):
+            return "forbidden", "with no api_key, only the server's own machine may change it"
         return None
 
     async def check(scope: Scope, receive: Receive, send: Send) -> None:
@@ -64,9 +68,17 @@ def _is_address(name: str) -> bool:
     return False
 
 
+def _is_local(connection: HTTPConnection) -> bool:
+    """A proxy on this machine speaks for someone else."""
+    proxied = "x-forwarded-for" in connection.headers or "forwarded" in connection.headers
+    return not proxied and bool(
+        connection.client and ipaddress.ip_address(connection.client.host).is_loopback
+    )
+
+
 def _has_key(connection: HTTPConnection, key: str) -> bool:
     scheme, _, token = connection.headers.get("authorization", "").partition(" ")
     offered = [token.strip() if scheme.lower() == "bearer" else "", connection.headers.get("x-api-key", "")]
     protocols = connection.scope.get("subprotocols", ())
-    offered += (each.removeprefix(_SOCKET_KEY) for each in protocols if each.startswith(_SOCKET_KEY))
+    offered += (unquote(each.removeprefix(_SOCKET_KEY)) for each in protocols if each.startswith(_SOCKET_KEY))
     return any(hmac.compare_digest(each.encode(), key.encode()) for each in offered)

@@ -4,8 +4,9 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Annotated
 
+import structlog
 import trio
-from pydantic import Field
+from pydantic import ConfigDict, Field
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -17,16 +18,22 @@ from bonsai.engine.engine import Engine
 from bonsai.engine.intake import prompt_tokens
 from bonsai.engine.request import Strict, parse
 from bonsai.errors import RequestError
+from bonsai.schedule.planner import Sharing
 from bonsai.server import anthropic, openai, responses
 from bonsai.server.http_reply import body_of, request_of
+from bonsai.server.metrics import Metrics
 from bonsai.server.refusals import Json, refusal
+from bonsai.server.static import FILES, static_file
 from bonsai.server.websocket import serve_socket
 from bonsai.server.wire import json_object
+
+_log = structlog.get_logger()
 
 
 async def _health(engine: Engine, http: Request) -> Response:
     if engine.failure:
-        return Json({"status": "failed", "cause": engine.failure}, 503)
+        status = "stopping" if engine.failure.code == "stopping" else "failed"
+        return Json({"status": status, "cause": engine.failure.message}, 503)
     loaded = engine.loaded
     serving = {"model": loaded.name, "device": loaded.device, "kernels": loaded.kernels}
     return Json({"status": "ok", **serving, "context": loaded.plan.context, "slots": loaded.plan.slots})
@@ -36,6 +43,24 @@ async def _cache(engine: Engine, http: Request) -> Response:
     if http.method == "DELETE":
         await engine.settle_cache(clear_first=True)
     return Json(engine.scheduler.pool.report())
+
+
+class _Sharing(Strict):
+    model_config = ConfigDict(extra="forbid")
+
+    share: Annotated[float, Field(ge=0, le=100)]
+    cap_ms: Annotated[float, Field(ge=0, le=600_000)]
+    floor_ms: Annotated[float, Field(ge=0, le=600_000)]
+
+
+async def _sharing(engine: Engine, http: Request) -> Response:
+    planner = engine.scheduler.planner
+    if http.method == "PATCH":
+        changes = json_object(await http.body())
+        kept = {name: max(value, 0) for name, value in planner.sharing._asdict().items()}
+        planner.set_sharing(Sharing(**parse(_Sharing, kept | changes).model_dump()))
+        _log.info("sharing changed", **planner.sharing._asdict())
+    return Json(planner.sharing._asdict())
 
 
 async def _tokenize(engine: Engine, http: Request) -> Response:
@@ -70,6 +95,7 @@ async def _refuse(http: Request, error: Exception) -> Response:
 _ROUTES: dict[tuple[str, str], Callable[[Engine, Request], Awaitable[Response]]] = {
     ("GET", "/health"): _health,
     ("GET DELETE", "/cache"): _cache,
+    ("GET PATCH", "/sharing"): _sharing,
     ("POST", "/tokenize"): _tokenize,
     ("POST", "/detokenize"): _detokenize,
     ("GET", "/v1/models"): openai.models,
@@ -83,17 +109,20 @@ _ROUTES: dict[tuple[str, str], Callable[[Engine, Request], Awaitable[Response]]]
 
 
 class App:
-    """Answers 503 to everything until it is given an engine."""
+    """Answers 503 to everything but the page until it is given an engine."""
 
     def __init__(self) -> None:
         self.engine: Engine | None = None
         self._routes: Starlette | None = None
+        self._answering = 0
+        self._quiet = trio.lowlevel.ParkingLot()
 
     def open(self, engine: Engine) -> None:
         routes = [
             Route(path, partial(answer, engine), methods=methods.split())
             for (methods, path), answer in _ROUTES.items()
         ]
+        routes.append(Route("/metrics", Metrics(engine).answer))
         self.engine = engine
         self._routes = Starlette(
             routes=[*routes, WebSocketRoute("/ws", partial(serve_socket, engine))],
@@ -103,4 +132,16 @@ class App:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._routes or refusal(scope["path"], "loading", "the model is still loading")
-        await app(scope, receive, send)
+        is_page = scope["path"] in FILES and scope.get("method") in ("GET", "HEAD")
+        self._answering += 1
+        try:
+            await (static_file(scope["path"]) if is_page else app)(scope, receive, send)
+        finally:
+            self._answering -= 1
+            if not self._answering:
+                self._quiet.unpark_all()
+
+    async def wait_until_quiet(self) -> None:
+        """Until no request is being answered, and no socket is open."""
+        if self._answering:
+            await self._quiet.park()

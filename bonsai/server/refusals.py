@@ -15,6 +15,7 @@ _STATUS = {
     "overloaded": 429,
     "internal": 500,
     "loading": 503,
+    "stopping": 503,
     "timeout": 504,
 }
 _KINDS = {

@@ -11,18 +11,22 @@ from bonsai.engine.engine import Engine
 from bonsai.engine.events import Done, Event, Failed
 from bonsai.engine.job import Job
 from bonsai.engine.request import parse_request
+from bonsai.engine.timeline import Entry
 from bonsai.errors import BadRequestError, OverloadedError, RequestError
 from bonsai.server.wire import json_object
 
 RequestId = str | int
 _LONGEST_ID = 256
+_STATE_EVERY_S = 0.5
+_GOING_AWAY, _INTERNAL_ERROR = 1001, 1011
 
 
 class Session:
     def __init__(self, engine: Engine, socket: WebSocket, nursery: trio.Nursery) -> None:
         self._engine, self._socket, self._nursery = engine, socket, nursery
         self._jobs: dict[RequestId, Job] = {}
-        self._watching = False
+        self._watching = self._closed = False
+        self._relays: set[trio.Event] = set()  # each is set when its request's last frame has gone
 
     async def read_frames(self) -> None:
         try:
@@ -32,6 +36,15 @@ class Session:
         finally:
             for job in list(self._jobs.values()):
                 job.cancel()
+
+    async def close_when_stopped(self) -> None:
+        await self._engine.stopped.wait()
+        for relay in list(self._relays):
+            await relay.wait()
+        self._closed = True
+        with suppress(WebSocketDisconnect):
+            code = _INTERNAL_ERROR if self._engine.device_lost else _GOING_AWAY
+            await self._socket.close(code, "the server is stopping")
 
     async def _handle(self, text: str | None) -> None:
         frame: dict[str, Any] = {}
@@ -63,19 +76,32 @@ class Session:
         if len(self._jobs) >= (limit := self._engine.loaded.config.max_socket_requests):
             raise OverloadedError(f"one socket carries at most {limit} requests at once")
         self._jobs[request_id] = self._engine.submit(parse_request(frame))
-        self._nursery.start_soon(self._relay, request_id)
+        self._relays.add(finished := trio.Event())
+        self._nursery.start_soon(self._relay, request_id, finished)
 
-    async def _relay(self, request_id: RequestId) -> None:
+    async def _relay(self, request_id: RequestId, finished: trio.Event) -> None:
         async for event in self._jobs[request_id]:
             if isinstance(event, Done | Failed):
                 del self._jobs[request_id]  # first, as the client may use the id again at once
             await self._send_event(request_id, event)
+        self._relays.remove(finished)
+        finished.set()
 
     async def _relay_timeline(self, task_status: trio.TaskStatus[None]) -> None:
-        with self._engine.timeline.watch() as entries:
+        timeline = self._engine.timeline
+        with timeline.watch() as entries:
             task_status.started()
-            async for entry in entries:
-                await self._send({"type": "timeline", **entry})
+            while True:
+                await self._send({"type": "timeline", **timeline.entry("state", **self._engine.state())})
+                until = trio.current_time() + _STATE_EVERY_S
+                while entry := await _receive_before(entries, until):
+                    await self._send({"type": "timeline", **entry, **self._own_id(entry)})
+
+    def _own_id(self, entry: Entry) -> dict[str, RequestId]:
+        for request_id, job in self._jobs.items() if entry["event"] == "queued" else ():
+            if job.number == entry["request"]:
+                return {"own_id": request_id}
+        return {}
 
     async def _send_event(self, request_id: RequestId | None, event: Event) -> None:
         fields = {"type": event.type, "id": request_id, **vars(event)}
@@ -83,7 +109,14 @@ class Session:
 
     async def _send(self, frame: dict[str, Any]) -> None:
         with suppress(WebSocketDisconnect):
-            await self._socket.send_text(orjson.dumps(frame).decode())
+            if not self._closed:
+                await self._socket.send_text(orjson.dumps(frame).decode())
+
+
+async def _receive_before(entries: trio.MemoryReceiveChannel[Entry], deadline: float) -> Entry | None:
+    with trio.move_on_at(deadline):
+        return await entries.receive()
+    return None
 
 
 def _id_of(frame: dict[str, Any]) -> RequestId | None:
@@ -100,5 +133,7 @@ def _required_id(frame: dict[str, Any]) -> RequestId:
 async def serve_socket(engine: Engine, socket: WebSocket) -> None:
     await socket.accept("bonsai" if "bonsai" in socket.scope.get("subprotocols", ()) else None)
     async with trio.open_nursery() as nursery:
-        await Session(engine, socket, nursery).read_frames()
+        session = Session(engine, socket, nursery)
+        nursery.start_soon(session.close_when_stopped)
+        await session.read_frames()
         nursery.cancel_scope.cancel()

@@ -62,3 +62,12 @@ def test_a_taken_port_is_reported_before_the_model_is_opened():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         done = bonsai("serve", "--model", "missing.gguf", "--port", taken.getsockname()[1])
     assert done.returncode == 1 and "choose another --port" in done.stderr
+
+
+@pytest.mark.parametrize("command", ["serve", "run", "chat", "bench", "doctor"])
+def test_help_has_examples_and_imports_nothing_heavy(command):
+    done = bonsai(command, "--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    assert f"examples:\n  bonsai {command}" in done.stdout
+    assert "argparse" in done.stderr and not any(
+        name in done.stderr for name in ("numpy", "trio", "pydantic")
+    )

@@ -89,7 +89,7 @@ def test_each_request_ends_once_with_its_own_text_and_nothing_leaks(
                 assert (allowed | {"timeout": "timeout_ms" in fields})[client.job.outcome]
                 length = fields["max_tokens"] if client.job.outcome == "length" else len(client.text)
                 assert client.text == reply_to(client.prompt, length)
-            assert "no answer" in (world.engine.failure or "no answer")
+            assert not world.engine.failure or "no answer" in world.engine.failure.message
             if not fault_ms:
                 world.assert_nothing_is_held()
 

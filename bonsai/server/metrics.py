@@ -1,0 +1,102 @@
+"""`/metrics`: totals that follow the timeline, and levels that are read when they are asked for."""
+
+from collections.abc import Iterator
+
+import prometheus_client
+import psutil
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+from starlette.requests import Request
+from starlette.responses import Response
+
+from bonsai.engine.engine import Engine
+from bonsai.engine.timeline import Entry
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
+_LEVELS = {
+    "waiting": ("requests_waiting", "Requests in the queue"),
+    "running": ("requests_running", "Requests that hold a slot"),
+    "slots": ("slots", "Requests that are admitted at once"),
+    "slots_used": ("slots_used", "Slots and parking places in use"),
+    "kv_tokens": ("kv_tokens", "Tokens that the device's KV pages can hold"),
+    "kv_tokens_used": ("kv_tokens_used", "Of those, held by requests"),
+    "kv_tokens_cached": ("kv_tokens_cached", "Of those, held only by the cache"),
+}
+_CACHE_TOTALS = {
+    "hits": "Reads that began from the cache",
+    "misses": "Reads that began from nothing",
+    "prompt_tokens": "Tokens in the prompts of all reads",
+    "cached_tokens": "Of those, served from the cache",
+}
+
+
+class Metrics(Collector):
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._registry = registry = prometheus_client.CollectorRegistry()
+        self._last_token_ms: dict[int, float] = {}  # by request
+
+        def counter(name: str, meaning: str, *labels: str) -> prometheus_client.Counter:
+            return prometheus_client.Counter(f"bonsai_{name}", meaning, labels, registry=registry)
+
+        def histogram(name: str, meaning: str) -> prometheus_client.Histogram:
+            return prometheus_client.Histogram(
+                f"bonsai_{name}_seconds", meaning, buckets=_SECONDS, registry=registry
+            )
+
+        self._requests = counter("requests", "Requests that ended, or found the queue full", "outcome")
+        self._tokens = counter("completion_tokens", "Tokens made for requests that have ended")
+        self._yields = counter("yields", "Times that a request gave way", "reason")
+        self._first_tokens = histogram("first_token", "From a request's arrival to its first token")
+        self._gaps = histogram("token_gap", "Between the steps that give a request its tokens")
+        self._pieces = histogram("piece", "Reading one piece of a prompt")
+        registry.register(self)
+        engine.timeline.listeners.append(self._count)
+
+    async def answer(self, http: Request) -> Response:
+        encode, content_type = prometheus_client.exposition.choose_encoder(http.headers.get("accept", ""))
+        return Response(encode(self._registry), headers={"content-type": content_type})
+
+    def _count(self, entry: Entry) -> None:
+        match entry["event"]:
+            case "first_token":
+                self._first_tokens.observe(entry["ms"] / 1000)
+                self._last_token_ms[entry["request"]] = entry["at_ms"]
+            case "decode" | "read":
+                for request in self._last_token_ms.keys() & entry.get("requests", entry.get("riders", ())):
+                    self._gaps.observe((entry["at_ms"] - self._last_token_ms[request]) / 1000)
+                    self._last_token_ms[request] = entry["at_ms"]
+            case "piece":
+                self._pieces.observe(entry["ms"] / 1000)
+            case "yielded":
+                self._yields.labels(entry["reason"]).inc()
+            case "refused":
+                self._requests.labels("overloaded").inc()
+            case "ended":
+                self._last_token_ms.pop(entry["request"], None)
+                self._requests.labels(entry["outcome"]).inc()
+                self._tokens.inc(entry["tokens"])
+
+    def collect(self) -> Iterator[Metric]:
+        state, plan = self._engine.state(), self._engine.loaded.plan
+        for key, (name, meaning) in _LEVELS.items():
+            yield GaugeMetricFamily(f"bonsai_{name}", meaning, state[key])
+        resident = psutil.Process().memory_info().rss
+        yield GaugeMetricFamily("bonsai_process_memory_bytes", "The server's resident memory", resident)
+        planned = GaugeMetricFamily("bonsai_device_memory_bytes", "The memory plan", labels=["use"])
+        for use in ("weight", "kv", "state", "scratch"):
+            planned.add_metric([use], getattr(plan, f"{use}_bytes"))
+        yield planned
+        for name, meaning in _CACHE_TOTALS.items():
+            yield CounterMetricFamily(f"bonsai_cache_{name}", meaning, state["cache"][name])
+        for kind, key, meaning in (
+            (GaugeMetricFamily, "entries", "Entries in a store of the cache"),
+            (GaugeMetricFamily, "bytes", "Their size"),
+            (GaugeMetricFamily, "budget_bytes", "The store's budget"),
+            (CounterMetricFamily, "evictions", "Entries pushed out of it"),
+        ):
+            family = kind(f"bonsai_cache_{key}", meaning, labels=["tier", "store"])
+            for tier in ("device", "host", "disk"):
+                for store, figures in state["cache"][tier].items():
+                    family.add_metric([tier, store], figures[key])
+            yield family

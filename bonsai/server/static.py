@@ -1,0 +1,27 @@
+"""The page's files. They hold nothing private, so they need no key and are served while the model loads."""
+
+from pathlib import Path
+
+from starlette.responses import Response
+
+# Not from `mimetypes`, which on Windows believes the registry.
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_HEADERS = {
+    # Should markup ever pass the sanitiser, it can neither run nor call another site.
+    "content-security-policy": "default-src 'self'; base-uri 'none'; form-action 'none'; "
+    "frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "no-referrer",
+    "cache-control": "no-cache",
+}
+_FOLDER = Path(__file__).with_name("page")
+FILES = {"/": _FOLDER / "index.html"} | {
+    f"/static/{path.relative_to(_FOLDER).as_posix()}": path
+    for path in _FOLDER.rglob("*.*")
+    if path.suffix != ".html"
+}
+
+
+def static_file(url_path: str) -> Response:
+    path = FILES[url_path]
+    return Response(path.read_bytes(), headers=_HEADERS, media_type=_TYPES.get(path.suffix, "text/plain"))
