@@ -16,11 +16,12 @@ from bonsai.engine.events import Event, Failed
 from bonsai.engine.job import Job
 from bonsai.engine.loading import load
 from bonsai.engine.reply import Reply, gather
-from bonsai.engine.request import parse_request
-from bonsai.errors import NotStartedError, first_cause, request_error
+from bonsai.engine.request import Request, parse_request
+from bonsai.errors import BadRequestError, NotStartedError, first_cause, request_error
 from bonsai.logs import configure_own_logs
 
 Messages = Sequence[Mapping[str, Any]]
+_PARAMETERS = {*Request.model_fields, "max_completion_tokens", "num_return_sequences", "chat_template_kwargs"}
 
 
 class Stream:
@@ -51,6 +52,8 @@ class AsyncBonsai:
         """Leaving the block cancels the request."""
         if not self._open:
             raise NotStartedError("this Bonsai has been closed")
+        if unknown := parameters.keys() - _PARAMETERS:
+            raise BadRequestError(f"there is no parameter {min(unknown)!r}")
         job = self._engine.submit(parse_request({"timeout_ms": timeout and 1000 * timeout} | parameters))
         try:
             yield Stream(job)
@@ -65,7 +68,7 @@ class AsyncBonsai:
         )
 
     async def chat(self, messages: Messages, *, timeout: float | None = None, **parameters: Any) -> Reply:
-        return await self._whole(messages=messages, timeout=timeout, **parameters)
+        return await self._whole(messages=list(messages), timeout=timeout, **parameters)
 
     async def _whole(self, **parameters: Any) -> Reply:
         with self.stream(**parameters) as events:

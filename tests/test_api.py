@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -59,3 +61,15 @@ async def test_an_engine_fault_is_an_internal_error(standin, monkeypatch):
         monkeypatch.setattr("bonsai.device.stage.Stage.begin", None)
         with pytest.raises(bonsai.InternalError):
             await model.complete("x")
+
+
+def test_a_program_that_closes_beside_a_running_step_exits_cleanly(standin):
+    program = f"""
+import bonsai, trio
+async def main():
+    async with bonsai.open_bonsai({str(standin())!r}, chunk=1024) as model:
+        with model.stream(prompt=[1] * 4000) as events:
+            await anext(events), await anext(events), await trio.sleep(0.01)
+trio.run(main)
+"""
+    assert subprocess.run([sys.executable, "-c", program], timeout=200).returncode == 0

@@ -17,6 +17,7 @@ from bonsai.server.app import App
 from bonsai.server.hosting import host, listen, url_of
 
 _log = structlog.get_logger()
+_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
 _LAST_WORDS_S = 3  # for what is left of each reply to reach its client
 _FAILED_LINGER_S = 3  # for a health check to see the 503
 
@@ -29,10 +30,10 @@ def main(arguments: argparse.Namespace) -> None:
 
 async def _serve_until_signalled(config: Config) -> None:
     app, listener = App(), listen(config)
-    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+    with trio.open_signal_receiver(*_STOP_SIGNALS) as signals:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(host, app, listener, config)
-            nursery.start_soon(_stop_at_signal, signals, app, config, nursery)
+            nursery.start_soon(_stop_at_signal, signals, app, config, nursery.cancel_scope)
             await _run_engine(config, app, url_of(listener))
             with trio.move_on_after(_LAST_WORDS_S):
                 await app.wait_until_quiet()
@@ -40,15 +41,17 @@ async def _serve_until_signalled(config: Config) -> None:
 
 
 async def _stop_at_signal(
-    signals: AsyncIterator[int], app: App, config: Config, nursery: trio.Nursery
+    signals: AsyncIterator[int], app: App, config: Config, everything: trio.CancelScope
 ) -> None:
     """Ctrl-C gives requests no more time. A second signal, or one during loading, stops at once."""
     grace_ms = config.drain_ms if await anext(signals) == signal.SIGTERM else 0
     _log.info("stopping", grace_ms=grace_ms)
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
     if app.engine:
-        nursery.start_soon(app.engine.drain, grace_ms)
-        await anext(signals)
-    nursery.cancel_scope.cancel()
+        await app.engine.drain(grace_ms)
+    else:
+        everything.cancel()
 
 
 async def _run_engine(config: Config, app: App, url: str) -> None:

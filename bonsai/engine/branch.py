@@ -144,7 +144,8 @@ class Branch:
         elif cut_off:
             self.ending = Ending("length")
         if rules.request.alternatives is not None:
-            logprobs = [chosen_logprob(rules.tokenizer, sampled)] if shown else []
+            # Evaluation harnesses drop the last entry unseen, so with `echo` it must be there.
+            logprobs = [chosen_logprob(rules.tokenizer, sampled)] if shown or rules.request.echo else []
             first = events.pop(0) if events and isinstance(events[0], Token) else Token("", channel)
             assert isinstance(first, Token)
             events = (

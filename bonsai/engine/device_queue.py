@@ -1,5 +1,6 @@
 """The device actors, one a device: each runs its stage of an order in a thread, under a watchdog."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -25,7 +26,7 @@ class Order:
 
 @dataclass(frozen=True)
 class OrderQueued:
-    """The first device has its commands, so the host has time for other things."""
+    """The first device has its commands, so the host has time for other things. A full inbox may drop it."""
 
 
 @dataclass(frozen=True)
@@ -56,15 +57,17 @@ async def run_device_queue(
     limit_ms: float,
     orders: trio.MemoryReceiveChannel[Order],
     onward: trio.abc.SendChannel[Order],
-    scheduler: trio.abc.SendChannel[OrderQueued | DeviceLost],
+    scheduler: trio.MemorySendChannel[OrderQueued | DeviceLost],
 ) -> None:
     try:
         async for order in orders:
             start_ms = now_ms()
-            with trio.fail_after(limit_ms / 1000):
+            # Shielded, as a process that exits beside a running step aborts.
+            with trio.fail_after(limit_ms / 1000, shield=True):
                 await trio.to_thread.run_sync(_begin, stage, order, first, abandon_on_cancel=True)
                 if first:
-                    await scheduler.send(OrderQueued())
+                    with suppress(trio.WouldBlock):
+                        scheduler.send_nowait(OrderQueued())
                 await trio.to_thread.run_sync(_finish, stage, order, abandon_on_cancel=True)
             order.busy_ms += now_ms() - start_ms
             await onward.send(order)

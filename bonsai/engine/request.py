@@ -9,6 +9,7 @@ from pydantic import (
     AliasChoices,
     AliasPath,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     ValidationError,
@@ -38,6 +39,14 @@ class Strict(BaseModel):
         return fields
 
 
+def own_tools(tools: Any) -> Any:
+    for tool in tools if isinstance(tools, list) else ():
+        kind = tool.get("type") if isinstance(tool, dict) else None
+        if kind not in (None, "function", "namespace") and "input_schema" not in tool:
+            raise ValueError(f"only function tools are supported, not {str(kind)[:40]}")
+    return tools
+
+
 def text_of_parts(content: Any) -> Any:
     if not isinstance(content, list):
         return content
@@ -65,6 +74,7 @@ class Function(Strict):
 
 
 class PastCall(Strict):
+    id: Any = None
     function: Function
 
 
@@ -75,6 +85,7 @@ class Message(Strict):
         str | None, Field(validation_alias=AliasChoices("reasoning_content", "reasoning"))
     ] = None
     tool_calls: list[PastCall] | None = None
+    tool_call_id: Any = None
 
     _join_parts = field_validator("content", mode="before")(text_of_parts)
 
@@ -120,7 +131,9 @@ class Request(Strict):
 
     # The template gets the tools as they were sent, and the parser as they were checked.
     tools: Annotated[list[dict[str, Any]], Field(max_length=1024)] | None = None
-    declared: Annotated[list[_Tool], Field(validation_alias="tools", fail_fast=True)] = []
+    declared: Annotated[
+        list[_Tool], Field(validation_alias="tools", fail_fast=True), BeforeValidator(own_tools)
+    ] = []
     tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
     parallel_tool_calls: bool = True
     response_format: _Format | None = None

@@ -140,6 +140,7 @@ class Scheduler:
         return bool(step or transfers)
 
     def _finish_order(self, order: Order) -> None:
+        self._tell_tokens()  # in case its OrderQueued was dropped
         step, drawing = self._out.popleft()
         for transfer in order.work.transfers:
             self.pool.tiers.finish_transfer(transfer)

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from bonsai.engine.engine import Engine
 from bonsai.engine.events import Done, Failed
 from bonsai.engine.intake import prompt_tokens
-from bonsai.engine.request import Strict, parse, text_of_parts
+from bonsai.engine.request import Strict, own_tools, parse, text_of_parts
 from bonsai.server.blocks import Block, BlockDialect, Frame
 from bonsai.server.http_reply import body_of, request_of, respond
 from bonsai.server.refusals import Json, anthropic_error
@@ -34,6 +34,8 @@ class _Content(Strict):
     type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
     text: str = ""
     thinking: str = ""
+    id: str = ""
+    tool_use_id: str = ""
     name: str = ""
     input: Any = None
     content: _Text = ""
@@ -66,7 +68,7 @@ class _Body(Strict):
     messages: Annotated[list[_Turn], Field(min_length=1, fail_fast=True)]
     system: _Text = ""
     stop_sequences: Any = None
-    tools: list[_Tool] = []
+    tools: Annotated[list[_Tool], BeforeValidator(own_tools)] = []
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _Thinking = _Thinking()
     effort: Annotated[str | None, Field(validation_alias=AliasPath("output_config", "effort"))] = None
@@ -84,10 +86,16 @@ def _messages(turn: _Turn) -> Iterator[dict[str, Any]]:
     def of(kind: str) -> list[_Content]:
         return [block for block in turn.content if block.type == kind]
 
-    yield from ({"role": "tool", "content": block.content} for block in of("tool_result"))
+    yield from (
+        {"role": "tool", "content": block.content, "tool_call_id": block.tool_use_id}
+        for block in of("tool_result")
+    )
     text = "\n".join(block.text for block in of("text"))
     if turn.role == "assistant":
-        calls = [{"function": {"name": block.name, "arguments": block.input}} for block in of("tool_use")]
+        calls = [
+            {"id": block.id, "function": {"name": block.name, "arguments": block.input}}
+            for block in of("tool_use")
+        ]
         reasoning = "\n".join(block.thinking for block in of("thinking"))
         yield {
             "role": turn.role,
@@ -149,6 +157,9 @@ class _Message(BlockDialect):
 
     def _start(self) -> Iterator[Frame]:
         yield {"type": "message_start", "message": self._message([])}
+
+    def _beat(self) -> Frame:
+        return {"type": "ping"}
 
     def _open(self, block: Block) -> Iterator[Frame]:
         yield {"type": "content_block_start", "index": block.index, "content_block": _content(block)}

@@ -8,6 +8,7 @@ import structlog
 import trio
 from pydantic import ConfigDict, Field
 from starlette.applications import Starlette
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -108,6 +109,11 @@ _ROUTES: dict[tuple[str, str], Callable[[Engine, Request], Awaitable[Response]]]
 }
 
 
+def _stated_size(scope: Scope) -> int:
+    stated = Headers(scope=scope).get("content-length", "")
+    return int(stated) if stated.isdecimal() else 0
+
+
 class App:
     """Answers 503 to everything but the page until it is given an engine."""
 
@@ -133,6 +139,10 @@ class App:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._routes or refusal(scope["path"], "loading", "the model is still loading")
         is_page = scope["path"] in FILES and scope.get("method") in ("GET", "HEAD")
+        if self.engine and _stated_size(scope) > (limit := self.engine.loaded.config.max_request_size):
+            app = refusal(
+                scope["path"], "bad_request", f"the body is over {limit:,} bytes (max_request_size)", 413
+            )
         self._answering += 1
         try:
             await (static_file(scope["path"]) if is_page else app)(scope, receive, send)

@@ -31,6 +31,9 @@ class BlockDialect(ABC):
     def _start(self) -> Iterator[Frame]: ...
 
     @abstractmethod
+    def _beat(self) -> Frame: ...
+
+    @abstractmethod
     def _open(self, block: Block) -> Iterator[Frame]: ...
 
     @abstractmethod
@@ -57,6 +60,10 @@ class BlockDialect(ABC):
 
     def opening(self) -> Iterator[bytes]:
         return map(self._encode, self._start())
+
+    def heartbeat(self) -> bytes:
+        """An event, as some clients' idle timers ignore comments."""
+        return self._encode(self._beat())
 
     def streamed(self, event: Output | Done | Failed) -> Iterator[bytes]:
         return map(self._encode, self._frames(event))

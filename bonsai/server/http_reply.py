@@ -21,6 +21,7 @@ from bonsai.server.wire import json_object
 class Dialect(Protocol):
     def whole(self, events: list[Event]) -> Any: ...
     def opening(self) -> Iterable[bytes]: ...
+    def heartbeat(self) -> bytes: ...
     def streamed(self, event: Output | Done | Failed) -> Iterable[bytes]: ...
 
 
@@ -86,11 +87,11 @@ class _JobResponse(Response):
 
     async def _stream(self, send: Send, heartbeat_s: float) -> Response | Failed | None:
         """Returns the refusal instead, if one comes before the stream begins."""
-        started, event = False, None
+        started, event, beat_at = False, None, trio.current_time() + heartbeat_s
         while not isinstance(event, Done | Failed):
             event = None
             parts: list[bytes] = []
-            with trio.move_on_after(heartbeat_s):
+            with trio.move_on_at(beat_at):
                 event = await anext(self._job)
             if not started:
                 if isinstance(event, Failed):
@@ -105,7 +106,9 @@ class _JobResponse(Response):
             elif event:
                 parts.append(b": %s %s\n\n" % (event.type.encode(), orjson.dumps(event)))
             else:
-                parts.append(b": heartbeat\n\n")
+                parts.append(self._dialect.heartbeat())
+            if not event or isinstance(event, Output):
+                beat_at = trio.current_time() + heartbeat_s
             await send({"type": "http.response.body", "body": b"".join(parts), "more_body": True})
         await send({"type": "http.response.body"})
         return None

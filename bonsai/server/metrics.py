@@ -63,7 +63,10 @@ class Metrics(Collector):
                 self._first_tokens.observe(entry["ms"] / 1000)
                 self._last_token_ms[entry["request"]] = entry["at_ms"]
             case "decode" | "read":
-                for request in self._last_token_ms.keys() & entry.get("requests", entry.get("riders", ())):
+                for request in self._last_token_ms.keys() & {
+                    *entry.get("requests", ()),
+                    *entry.get("riders", ()),
+                }:
                     self._gaps.observe((entry["at_ms"] - self._last_token_ms[request]) / 1000)
                     self._last_token_ms[request] = entry["at_ms"]
             case "piece":

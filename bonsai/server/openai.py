@@ -65,6 +65,9 @@ class _Reply(ABC):
     def opening(self) -> Iterator[bytes]:
         yield from ()
 
+    def heartbeat(self) -> bytes:
+        return b": heartbeat\n\n"
+
     def streamed(self, event: Output | Done | Failed) -> Iterator[bytes]:
         if isinstance(event, Token | ToolCallDelta):
             entries = event.logprobs if isinstance(event, Token) else None

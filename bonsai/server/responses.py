@@ -13,7 +13,7 @@ from starlette.responses import Response
 from bonsai.engine.engine import Engine
 from bonsai.engine.events import Done, Failed
 from bonsai.engine.job import Job
-from bonsai.engine.request import Strict, parse, text_of_parts
+from bonsai.engine.request import Strict, own_tools, parse, text_of_parts
 from bonsai.server.blocks import Block, BlockDialect, Frame
 from bonsai.server.http_reply import body_of, respond
 
@@ -29,23 +29,38 @@ class _Item(Strict):
     role: str = "user"
     content: _Text = ""
     summary: _Text = ""
+    call_id: str = ""
+    namespace: str = ""
     name: str = ""
     arguments: Any = None
     output: _Text = ""
 
 
 class _Tool(Strict):
-    type: Literal["function"]
+    type: Literal["function", "namespace"]
     name: str
     description: str = ""
     parameters: dict[str, Any] = {}
+    tools: Annotated[list["_Tool"], BeforeValidator(own_tools)] = []  # of a namespace
+
+
+def _full_name(namespace: str, name: str) -> str:
+    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+
+
+def _functions(tools: list[_Tool]) -> dict[str, tuple[str, _Tool]]:
+    """Each with its namespace, by the one name that the model knows it by."""
+    pairs = [(tool.name, inner) for tool in tools for inner in tool.tools]
+    pairs += [("", tool) for tool in tools if tool.type == "function"]
+    return {_full_name(namespace, tool.name): (namespace, tool) for namespace, tool in pairs}
 
 
 class _Body(Strict):
     input: Annotated[list[_Item], Field(min_length=1, fail_fast=True), BeforeValidator(_as_items)]
     instructions: str = ""
     max_output_tokens: Annotated[int, Field(ge=1)] | None = None
-    tools: list[_Tool] = []
+    tools: Annotated[list[_Tool], BeforeValidator(own_tools)] = []
+    top_logprobs: Literal[0] = 0
     tool_choice: Any = "auto"
     background: Literal[False] = False
     effort: Annotated[str | None, Field(validation_alias=AliasPath("reasoning", "effort"))] = None
@@ -60,7 +75,12 @@ def _messages(items: list[_Item]) -> Iterator[dict[str, Any]]:
         run = list(grouped)
         if ours:  # one turn comes as several items
             calls = [
-                {"function": {"name": item.name, "arguments": item.arguments}} for item in run if item.name
+                {
+                    "id": item.call_id,
+                    "function": {"name": _full_name(item.namespace, item.name), "arguments": item.arguments},
+                }
+                for item in run
+                if item.name
             ]
             text = "\n".join(item.content for item in run if item.type == "message")
             reasoning = "\n".join(item.content or item.summary for item in run if item.type == "reasoning")
@@ -76,15 +96,18 @@ def _messages(items: list[_Item]) -> Iterator[dict[str, Any]]:
                 yield {
                     "role": "tool" if is_result else item.role,
                     "content": item.output if is_result else item.content,
+                    "tool_call_id": item.call_id,
                 }
 
 
-def _translate(fields: dict[str, Any]) -> dict[str, Any]:
-    body = parse(_Body, fields)
+def _translate(fields: dict[str, Any], body: _Body) -> dict[str, Any]:
     return fields | {
         "messages": [{"role": "system", "content": body.instructions}, *_messages(body.input)],
         "max_tokens": body.max_output_tokens,
-        "tools": [{"type": "function", "function": tool.model_dump(exclude={"type"})} for tool in body.tools],
+        "tools": [
+            {"type": "function", "function": tool.model_dump(exclude={"type", "tools"}) | {"name": name}}
+            for name, (_, tool) in _functions(body.tools).items()
+        ],
         "tool_choice": {"function": body.tool_choice}
         if isinstance(body.tool_choice, dict)
         else body.tool_choice,
@@ -96,8 +119,9 @@ def _translate(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Response(BlockDialect):
-    def __init__(self, fields: dict[str, Any], model: str, job: Job) -> None:
+    def __init__(self, fields: dict[str, Any], body: _Body, model: str, job: Job) -> None:
         super().__init__(model, job)
+        self._functions = _functions(body.tools)
         self._numbers = itertools.count()
         settings = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "instructions": None}
         settings |= dict.fromkeys(("temperature", "top_p", "max_output_tokens", "metadata"))
@@ -123,12 +147,9 @@ class _Response(BlockDialect):
         status = "completed" if block.finished else "incomplete" if block.text else "in_progress"
         item = {"id": f"item_{self._job.id}_{block.index}", "status": status}
         if block.kind == "call":
-            return item | {
-                "type": "function_call",
-                "call_id": block.call_id,
-                "name": block.name,
-                "arguments": block.text,
-            }
+            namespace, tool = self._functions[block.name]
+            item |= {"type": "function_call", "call_id": block.call_id, "name": tool.name}
+            return item | {"arguments": block.text} | ({"namespace": namespace} if namespace else {})
         own = (
             {"type": "reasoning", "summary": []}
             if block.kind == "reasoning"
@@ -143,6 +164,9 @@ class _Response(BlockDialect):
     def _start(self) -> Iterator[Frame]:
         for kind in ("created", "in_progress"):
             yield {"type": f"response.{kind}", "response": self._response("in_progress")}
+
+    def _beat(self) -> Frame:
+        return {"type": "response.in_progress", "response": self._response("in_progress")}
 
     def _open(self, block: Block) -> Iterator[Frame]:
         yield self._about(block, "output_item.added", item=self._item(block))
@@ -193,4 +217,5 @@ def _part(block: Block) -> Frame:
 
 async def responses(engine: Engine, http: HttpRequest) -> Response:
     fields = await body_of(http, "input")
-    return respond(engine, http, _translate(fields), partial(_Response, fields))
+    body = parse(_Body, fields)
+    return respond(engine, http, _translate(fields, body), partial(_Response, fields, body))

@@ -1,8 +1,10 @@
 """From a chat as clients send it to one that the model's template takes."""
 
 import json
+import math
 import re
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 from bonsai.text.tool_calls import CLOSE, OPEN
@@ -34,8 +36,22 @@ def tidy_messages(messages: Sequence[Message]) -> list[Message]:
             rest.append(message | {"role": role, "content": content})
     if not any(message["role"] == "user" for message in rest):
         rest.insert(0, {"role": "user", "content": ""})
+    rest = _results_in_order(rest)
     text = "\n\n".join(filter(None, system))
     return [{"role": "system", "content": text}, *rest] if text else rest
+
+
+def _results_in_order(messages: list[Message]) -> list[Message]:
+    """Templates show no ids, so the model pairs calls and results by their order."""
+    ordered: list[Message] = []
+    for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        if are_results and ordered:
+            calls = reversed(list(enumerate(ordered[-1].get("tool_calls", ()))))
+            places = {str(call.get("id")): place for place, call in calls}
+            run.sort(key=lambda result: places.get(str(result.get("tool_call_id")), math.inf))
+        ordered += run
+    return ordered
 
 
 def with_tools_as_text(messages: list[Message], tools: Sequence[Any]) -> list[Message]:

@@ -93,14 +93,16 @@ def _json_call(name: str, parameters: Mapping[str, Any]) -> str:
 
 
 def _xml_call(name: str, parameters: Mapping[str, Any]) -> str:
-    properties, required = parameters.get("properties"), parameters.get("required")
+    own = {**(referred(parameters, parameters) or {}), **parameters}
+    properties, required = own.get("properties"), own.get("required")
     definitions = {key: parameters[key] for key in ("$defs", "definitions") if key in parameters}
     parts = [_literal(f"<function={name}>\n")]
     for key, schema in properties.items() if isinstance(properties, dict) else ():
         schema, end = schema if isinstance(schema, dict) else {}, _literal("\n</parameter>\n")
         if "string" not in (types_of(schema, parameters) or {"string"}):
             value = f"{_json(definitions | schema)} {end}"
-        elif words := _words(schema, parameters):
+        elif listed := _listed(schema, parameters):
+            words = [each if isinstance(each, str) else json.dumps(each) for each in listed]
             value = f"({' | '.join(map(_literal, words))}) {end}"
         else:
             value = "text"
@@ -109,8 +111,14 @@ def _xml_call(name: str, parameters: Mapping[str, Any]) -> str:
     return " ".join([*parts, _literal("</function>")])
 
 
-def _words(schema: Mapping[str, Any], root: Mapping[str, Any]) -> list[str]:
-    """The only strings that it allows, if it lists them."""
+def _listed(schema: Any, root: Mapping[str, Any], depth: int = 0) -> list[Any]:
+    """The only values that it allows, if it lists them."""
+    if not isinstance(schema, dict) or depth > 3:
+        return []
     schema = referred(schema, root) or schema
-    values = [schema["const"]] if "const" in schema else schema.get("enum")
-    return [value for value in values if isinstance(value, str) and value] if isinstance(values, list) else []
+    values = [schema["const"]] if "const" in schema else [None] if schema.get("type") == "null" else None
+    if isinstance(values := values or schema.get("enum"), list):
+        return [value for value in values if value != ""]
+    choices = schema.get("anyOf", schema.get("oneOf"))
+    lists = [_listed(each, root, depth + 1) for each in choices[:12]] if isinstance(choices, list) else []
+    return [value for each in lists for value in each] if all(lists) and len(lists) < 12 else []

@@ -27,6 +27,7 @@ _SPLITS = {
 _ENDINGS = ("<|im_end|>", "<|endoftext|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>")
 # Files differ in how they label added tokens, so the ones that matter are known by their text.
 _MARKUP = re.compile(r"</?(think|tool_call|tool_response)>")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _CONTROL = re.compile(r"<\|\w+\|>")
 
 
@@ -74,6 +75,8 @@ class Tokenizer:
 
     def encode(self, text: str, *, control: bool) -> list[int]:
         """Without `control`, the likes of <|im_end|> are spelled out as ordinary text."""
+        if _SURROGATE.search(text):
+            raise BadRequestError("the text holds half of a surrogate pair, which is no character")
         ids: list[int] = []
         for index, part in enumerate((self._any_added if control else self._any_markup).split(text)):
             if index % 2:

@@ -12,9 +12,11 @@ The hybrids write a call as XML, and the small dense models as JSON:
 """
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 from bonsai.text.scan import split_at
@@ -22,8 +24,8 @@ from bonsai.text.scan import split_at
 Schemas = Mapping[str, Mapping[str, Any]]  # each tool's parameters, by its name
 OPEN, CLOSE = "<tool_call>\n", "</tool_call>"
 _PARAMETER, _END = "<parameter=", "</function>"
-# A value may itself hold the closing tag, so what follows it counts too.
-_VALUE_ENDS = [f"{lead}</parameter>\n{then}" for lead in ("\n", "") for then in (_PARAMETER, _END, CLOSE)]
+_VALUE_ENDS, _AFTER_VALUE = ["\n</parameter>", "</parameter>"], [_PARAMETER, _END, CLOSE]
+_JSON_END = re.compile(r"\n</tool_call>|(?<=\})</tool_call>(?=\s*<tool_call>)")
 _JSON_TYPES = {dict: "object", list: "array", bool: "boolean", int: "integer", float: "number", str: "string"}
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as templates spell them in the history
 
@@ -84,21 +86,30 @@ def _strict_json(value: Any) -> str:
     return text
 
 
+def _fence_after(fence: str, line: str) -> str:
+    if fence:
+        return "" if line.rstrip().endswith(fence) else fence
+    opening = re.fullmatch(r"\s*(`{3,})[^`]*", line)
+    return opening[1] if opening else ""
+
+
 class CallParser:
     """Turns text into prose and parts of calls. Joined up, they do not depend on how the text was split."""
 
     def __init__(self, tools: Schemas) -> None:
         self._tools = tools
-        self._openers = [*(f"{OPEN}<function={name}>" for name in tools), OPEN + "{"] if tools else []
+        bodies = [*(f"<function={name}>" for name in tools), "{"] if tools else []
+        self._openers = [tag + body for tag in (OPEN, OPEN.strip()) for body in bodies]
         self._state: Callable[[CallParser], bool] = CallParser._prose
         self._text = ""
         self._out: list[str | CallPart] = []
-        self._backticks, self._fenced = 0, False
+        self._line, self._fence = "", ""  # of the prose: its last line, and the code fence open before that
+        self._kept = ""  # of a value that can be typed only at its end
         self._after_call = False
         self._name = ""
         self._keys = 0
         self._types: set[str] = set()
-        self._lead = ""  # the space before a JSON call, in case it turns out to be none
+        self._lead = ""  # what came before a JSON call's brace, in case it turns out to be none
 
     @property
     def in_call(self) -> bool:
@@ -118,12 +129,13 @@ class CallParser:
     def finish(self, cut_off: bool) -> list[str | CallPart]:
         """An open call is closed if the model ended its turn there, but not if it was cut off."""
         if self._state is CallParser._json:
-            self._end_json(self._text, "")
+            name = re.match(r'\{\s*"name":\s*"([^"]*)"', self._text)
+            self._end_json(self._text, "", cut_off and bool(name and name[1] in self._tools))
         elif self._state is CallParser._prose:
             self._out.append(self._text)
         elif self._state is not CallParser._closing and not cut_off:
             if self._state in (CallParser._value, CallParser._value_start):
-                self._end_value(self._text.rstrip("\n").removesuffix("</parameter>").removesuffix("\n"))
+                self._end_value(re.sub(r"\n?</parameter>\s*\Z|\n\Z", "", self._text))
             self._end_call()
         self._text, self._state = "", CallParser._prose
         return self.feed("")
@@ -133,9 +145,9 @@ class CallParser:
         return before, marker
 
     def _say(self, prose: str) -> None:
-        for character in prose if self._tools else "":
-            self._backticks = self._backticks + 1 if character == "`" else 0
-            self._fenced ^= self._backticks == 3
+        if self._tools:
+            *lines, self._line = (self._line + prose).split("\n")
+            self._fence = reduce(_fence_after, lines, self._fence)
         self._after_call &= not prose
         self._out.append(prose)
 
@@ -149,33 +161,36 @@ class CallParser:
         self._lead = before[len(prose) :]
         if not opener:
             self._text = self._lead + self._text
-        elif self._fenced:  # an example
+        elif _fence_after(self._fence, self._line):  # an example
             self._say(self._lead + opener)
         elif opener.endswith("{"):
-            self._text, self._state = "{" + self._text, CallParser._json
+            self._lead, self._text, self._state = self._lead + opener[:-1], "{" + self._text, CallParser._json
         else:
             self._name, self._keys, self._state = opener.partition("=")[2][:-1], 0, CallParser._between
             self._out.append(CallPart(self._name, "{"))
         return bool(opener)
 
     def _json(self) -> bool:
-        body, closed, rest = self._text.partition("\n" + CLOSE)
-        if closed:
-            self._text, self._state = rest, CallParser._prose
-            self._end_json(body, closed)
-        return bool(closed)
+        if end := _JSON_END.search(self._text):
+            body, self._text, self._state = (
+                self._text[: end.start()],
+                self._text[end.end() :],
+                CallParser._prose,
+            )
+            self._end_json(body, end[0])
+        return bool(end)
 
-    def _end_json(self, body: str, closing: str) -> None:
+    def _end_json(self, body: str, closing: str, cut_off: bool = False) -> None:
         with suppress(ValueError, TypeError, KeyError, RecursionError):
             call = json.loads(body.rstrip().removesuffix(CLOSE), strict=False)
             if call["name"] in self._tools and isinstance(arguments := call.get("arguments", {}), dict):
                 self._out.append(CallPart(call["name"], _strict_json(arguments), True))
                 self._after_call = True
                 return
-        self._say(self._lead + OPEN + body + closing)
+        self._say("" if cut_off else self._lead + body + closing)
 
     def _between(self) -> bool:
-        if marker := self._take([_PARAMETER, _END, CLOSE])[1]:
+        if marker := self._take(_AFTER_VALUE)[1]:
             self._follow(marker)
         return bool(marker)
 
@@ -194,7 +209,7 @@ class CallParser:
         key, closed, rest = self._text.partition(">")
         if closed:
             schema = self._tools[self._name]
-            properties = schema.get("properties")
+            properties = schema.get("properties") or (referred(schema, schema) or {}).get("properties")
             self._types = types_of(properties.get(key) if isinstance(properties, dict) else None, schema)
             start = ", " * bool(self._keys) + _strict_json(key) + ": " + '"' * (self._types == {"string"})
             self._out.append(CallPart(self._name, start))
@@ -207,17 +222,27 @@ class CallParser:
         return started
 
     def _value(self) -> bool:
+        """A value may itself hold the closing tag, so what follows that counts too."""
         value, marker = self._take(_VALUE_ENDS)
         if marker:
-            self._end_value(value)
-            self._follow(marker)
-        elif self._types != {"string"}:
-            self._text = value + self._text
+            rest = self._text.lstrip()
+            if tag := next(filter(rest.startswith, _AFTER_VALUE), None):
+                self._end_value(value)
+                self._text = rest.removeprefix(tag)
+                self._follow(tag)
+                return True
+            if any(tag.startswith(rest) for tag in _AFTER_VALUE):
+                self._text, marker = marker + self._text, None
+            else:
+                value += marker
+        if self._types != {"string"}:
+            self._kept += value
         elif value:  # a long string, such as a file, streams as it is written
             self._out.append(CallPart(self._name, _strict_json(value)[1:-1]))
         return bool(marker)
 
     def _end_value(self, text: str) -> None:
+        text, self._kept = self._kept + text, ""
         rest = _strict_json(text)[1:] if self._types == {"string"} else _as_json(text, self._types)
         self._out.append(CallPart(self._name, rest))
 

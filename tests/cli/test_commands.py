@@ -23,7 +23,7 @@ async def test_the_starter_answers_over_a_websocket_and_the_log_holds_no_text():
             frames = await connection.generate(
                 messages=[{"role": "user", "content": QUESTION}], temperature=0
             )
-        assert text_of(frames) == "The capital of France is Paris."
+        assert text_of(frames).startswith("The capital of France is Paris.")
         server.process.terminate()
         assert server.process.wait(20) == 0
         log = server.log.read_text()

@@ -72,6 +72,18 @@ MENTIONS = [
             [("edit", {"count": 1})],
         ),
         ("<tool_call>\n<function=edit>\n<parameter=code>\nx\n</parameter>", "", [("edit", {"code": "x"})]),
+        (f"It lacks a ``` fence.\n\n{xml('stop')}", "It lacks a ``` fence.", [("stop", {})]),
+        (f"````\n```\n````\n{xml('stop')}", "````\n```\n````", [("stop", {})]),
+        *(
+            (
+                xml("edit", code="x", count=1).replace(">\n<", f">{gap}<"),
+                "",
+                [("edit", {"code": "x", "count": 1})],
+            )
+            for gap in ("", " \n")
+        ),
+        (xml("edit", code="x").replace("r>\n", "r>\n\n  "), "", [("edit", {"code": "x"})]),
+        ('<tool_call>{"name": "stop"}</tool_call>\n' * 2, "", [("stop", {})] * 2),
         *((text, text, []) for text in MENTIONS),
     ],
 )
@@ -82,6 +94,7 @@ def test_calls_and_prose(text, prose, calls):
 def test_a_call_that_is_cut_off_is_no_call():
     text = xml("edit", code="abc")
     assert all(parsed([text[:end]], True)[1] == [] for end in range(text.index("</function>") + 10))
+    assert parsed(['<tool_call>\n{"name": "edit", "argum'], True) == ("", [])
 
 
 FRAGMENTS = [
