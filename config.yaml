@@ -8,6 +8,9 @@ kernels: auto             # the kernel set; auto is the fastest that the device 
 memory: auto              # the memory to plan with on each device, such as 8GB; auto is most of what is free
 context: auto             # the most tokens in a prompt and its reply; auto is what fits
 slots: auto               # requests served at once; auto is up to 8, while a 32k context still fits
+kv_type: f16              # how keys and values are stored; q8 and q4 fit twice and four times the context
+max_draft: 7              # the most tokens drafted ahead in one step; 0 turns speculative decoding off
+draft_layer: true         # also draft with the extra layer of an -mtp file, unless the layers are split
 
 # The server
 host: 127.0.0.1           # the address to listen on

@@ -51,6 +51,7 @@ class SystemPrompt(BaseModel):
 
 
 _AUTO = BeforeValidator(_auto_is_none)
+_LOWER = BeforeValidator(lambda word: str(word).lower())
 _Count = Annotated[int, Field(ge=1)]
 _Natural = Annotated[int, Field(ge=0)]
 _Rows = Annotated[int, Field(ge=1, le=1024)]
@@ -71,12 +72,13 @@ class Config(BaseModel):
     memory: Annotated[ByteSize | None, _AUTO] = None
     context: Annotated[Annotated[int, Field(ge=2)] | None, _AUTO] = None
     slots: Annotated[Annotated[int, Field(ge=1, le=1024)] | None, _AUTO] = None
+    kv_type: Annotated[Literal["f16", "q8", "q4"], _LOWER] = "f16"
+    max_draft: Annotated[int, Field(ge=0, le=15)] = 7
+    draft_layer: bool = True
 
     host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
-    log_level: Annotated[
-        Literal["debug", "info", "warning", "error"], BeforeValidator(lambda level: str(level).lower())
-    ] = "info"
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], _LOWER] = "info"
     aliases: _Texts = ()
     api_key: Annotated[str, Field(pattern="^[!-~]*$", coerce_numbers_to_str=True, repr=False)] = ""
     open_access: bool = False

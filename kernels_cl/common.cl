@@ -18,7 +18,8 @@ enum { STORE = 0, ADD_TO = 1, SWIGLU = 2 };
 // `spans_at`, `outputs_at` and `pages_at` count ints from the start of the header.
 typedef struct { int rows, outputs, spans_at, outputs_at; } Step;
 typedef struct { int token, position, pages_at, span; } Row;
-typedef struct { int first_row, rows, slot; } Span;
+// A span's slot keeps the state after its `certain` rows; the rest are drafts.
+typedef struct { int first_row, rows, slot, certain; } Span;
 
 #define STEP_LIST(type, step, at) ((global const type *)((global const int *)(step) + (at)))
 INLINE Row step_row(global const Step *step, int row) { return STEP_LIST(Row, step, 4)[row]; }

@@ -20,7 +20,6 @@ from tools.kernels.cross_compile import TARGETS, faults_of, name_of, programs_of
 
 _ROOT = Path(__file__).parents[1]
 _PYTEST = sys.executable, "-m", "pytest", "-q", "--timeout", "1500", "-p", "no:cacheprovider"
-_SET_TESTS = "tests/device/test_accuracy.py", "tests/device/test_same_bits.py", "tests/device/test_any_set.py"
 Job = tuple[str, Callable[[], list[str]]]  # a name, and what finds its faults
 
 
@@ -33,7 +32,10 @@ def _faults_in(*command: str, **environment: str) -> list[str]:
 def _emulate(given: argparse.Namespace, folder: Path) -> Iterator[Job]:
     intel = {"OCL_ICD_VENDORS": str(install.intel_cpu_runtime()), "TEST_DRIVER": "Intel"}
     for name, driver in (("gpu", {}), ("xmx8", intel), ("xmx16", intel)):
-        yield name, partial(_faults_in, *_PYTEST, *_SET_TESTS, "-m", "each_set", TEST_KERNELS=name, **driver)
+        yield (
+            name,
+            partial(_faults_in, *_PYTEST, "tests/device", "-m", "each_set", TEST_KERNELS=name, **driver),
+        )
     yield "mma.sync and tunings", partial(_faults_in, *_PYTEST, "tests/device/check_emulated.py", **intel)
 
 

@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bonsai.text.tokenizer import BYTE_ALPHABET
+from bonsai.weights.draft_layer import draft_layer_shapes
 from bonsai.weights.model import (
     EMBEDDING,
     GATES,
@@ -100,7 +101,7 @@ def write_standin(path: Path, recipe: Recipe) -> Path:
     if recipe.rotation:
         _describe_rotation(writer, shapes, recipe)
     if recipe.mtp:
-        shapes[f"blk.{shape.layers}.nextn.eh_proj.weight"] = (shape.width, 2 * shape.width)
+        shapes |= draft_layer_shapes(shape)
 
     for name, dims in shapes.items():
         type_id, weights, size = PACKINGS[_packing_of(name, dims, recipe)]
@@ -206,7 +207,7 @@ def _random(name: str, recipe: Recipe) -> np.random.Generator:
 def _packing_of(name: str, dims: tuple[int, ...], recipe: Recipe) -> str:
     if not is_matrix(name, dims):
         return "F32"
-    if ".nextn." in name:
+    if name.startswith(SHAPES[recipe.size].draft_prefix):
         return "Q4_0"
     if name.endswith(GATES) and recipe.gates != "packed" and recipe.packing != "F32":
         return recipe.gates
@@ -216,7 +217,11 @@ def _packing_of(name: str, dims: tuple[int, ...], recipe: Recipe) -> str:
 def _tensor_bytes(name: str, dims: tuple[int, ...], recipe: Recipe, script: list[int]) -> NDArray[np.uint8]:
     random, packing = _random(name, recipe), _packing_of(name, dims, recipe)
     if packing == "Q4_0":
-        return np.zeros(math.prod(dims) // 32 * 18, np.uint8)
+        values = random.standard_normal(dims, np.float32) * np.float32(dims[1] ** -0.5)
+        if script and name.endswith((*_SILENCED, "eh_proj.weight")):
+            # It passes the token's embedding on, and so guesses the script.
+            values = np.eye(*dims, dtype=np.float32) * np.float32("eh_proj" in name)
+        return gguf.quantize(values, gguf.GGMLQuantizationType.Q4_0)
     if not is_matrix(name, dims):
         return pack_floats(_small_tensor(name, dims, recipe, random), "F32")
     if name.endswith(GATES) and recipe.gates != "packed":
@@ -276,11 +281,18 @@ def main() -> None:
     )
     parser.add_argument("--rotation", type=int, default=0, choices=[0, 1, 2], help="its version; 0 is none")
     parser.add_argument("--gates", choices=["packed", "BF16", "F32"], help="the type of alpha and beta")
+    parser.add_argument("--mtp", action="store_true", help="add a draft layer")
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
     gates = given.gates or ("BF16" if given.rotation else "packed")
     recipe = Recipe(
-        given.size, given.packing, given.packing != "Q1_0", given.rotation, gates, seed=given.seed
+        given.size,
+        given.packing,
+        given.packing != "Q1_0",
+        given.rotation,
+        gates,
+        mtp=given.mtp,
+        seed=given.seed,
     )
     print(f"{write_standin(given.path, recipe)}: {given.path.stat().st_size:,} bytes")
 

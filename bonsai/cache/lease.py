@@ -1,5 +1,6 @@
 """What one sequence holds of the pool."""
 
+from array import array
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -21,7 +22,7 @@ class Lease:
     matched: int = 0  # tokens that agreed with cached KV
 
     slot: int | None = None
-    pages: list[int] = field(default_factory=list)
+    pages: "array[int]" = field(default_factory=lambda: array("i"))  # each step copies it
     computed: int = 0  # tokens that its state and pages account for, once `loads` is empty
     saved: int = 0  # the position of its last checkpoint
     shared: list[Entry] = field(default_factory=list)  # its first pages, which the cache knows of

@@ -1,5 +1,6 @@
 """The device's state slots and KV pages: who holds which, and what the idle pages still remember."""
 
+from array import array
 from collections import Counter
 from typing import Any
 
@@ -61,7 +62,7 @@ class Pool:
             held = sum(
                 store is self._device and entry.pins > 0 for store, entry in self._look_up(lease).blocks
             )
-        return divide_up(len(lease.tokens), PAGE) - held
+        return max(divide_up(len(lease.tokens), PAGE) - held, 0)
 
     def will_serve(self, reader: Lease, waiting: Lease) -> bool:
         """Whether `reader` is on its way to a checkpoint that `waiting` can start from."""
@@ -84,7 +85,7 @@ class Pool:
                 if copy := store.get(entry.link):
                     store.refresh(copy)
         lease.shared = [entry for store, entry in hit.blocks if store is self._device]
-        lease.slot, lease.pages = self._slots.pop(), [entry.page for entry in lease.shared]
+        lease.slot, lease.pages = self._slots.pop(), array("i", (entry.page for entry in lease.shared))
         lease.computed = lease.saved = hit.length
         self.grow(lease)
         for index, (store, entry) in enumerate(found[len(lease.shared) :], len(lease.shared)):
@@ -116,9 +117,13 @@ class Pool:
 
     def grow(self, lease: Lease) -> None:
         for _ in range(self.missing_pages(lease)):
-            if not self._pages:
-                self._device.evict()
-            lease.pages.append(self._pages.pop())
+            self._add_page(lease)
+
+    def grow_ahead(self, lease: Lease, tokens: int) -> int:
+        """How many of these further tokens it has pages for. It gets one more only if none are short."""
+        if len(lease.tokens) + tokens > len(lease.pages) * PAGE and self.free_pages > len(self._started):
+            self._add_page(lease)
+        return min(tokens, len(lease.pages) * PAGE - len(lease.tokens))
 
     def tend(self) -> None:
         """Call it before each step: it moves loads along, and keeps idle pages to their budget."""
@@ -171,7 +176,7 @@ class Pool:
             self.tiers.abandon(lease.loads.pop())
         self._slots.append(lease.slot)
         self._pages += reversed(lease.pages[len(lease.shared) :])
-        lease.slot, lease.pages, lease.computed, lease.shared, lease.protected = None, [], 0, [], []
+        lease.slot, lease.pages, lease.computed, lease.shared, lease.protected = None, array("i"), 0, [], []
 
     def clear(self) -> None:
         """Forget all that is not in use or pinned."""
@@ -189,6 +194,11 @@ class Pool:
             )
         }
         return {**self._totals, "device": {"blocks": figures(self._device)}, **tiers}
+
+    def _add_page(self, lease: Lease) -> None:
+        if not self._pages:
+            self._device.evict()
+        lease.pages.append(self._pages.pop())
 
     def _clock(self) -> int:
         return self._starts

@@ -11,6 +11,7 @@ import numpy as np
 import orjson
 import psutil
 
+from bonsai.cli.bench_profile import profile_step, profile_table
 from bonsai.config import load_config
 from bonsai.device.bandwidth import read_bandwidth
 from bonsai.device.discovery import Device
@@ -21,12 +22,11 @@ from bonsai.device.memory import gigabytes
 from bonsai.device.probe import Probe
 from bonsai.device.self_test import self_test
 from bonsai.device.stage import Work
-from bonsai.device.step import Likeliest, Span
+from bonsai.device.step import Span, likeliest_token
 from bonsai.device.tuning import tune
-from bonsai.engine.loading import load_forward
+from bonsai.engine.loading import configured_model, load_forward
 from bonsai.errors import BonsaiError
 from bonsai.logs import configure_logs
-from bonsai.weights.open import open_model
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -35,7 +35,7 @@ def main(arguments: argparse.Namespace) -> None:
     if min(arguments.prompt_tokens, arguments.decode_tokens, arguments.repeats) < 1:
         raise BonsaiError("--prompt-tokens, --decode-tokens and --repeats must be at least 1")
     start = time.perf_counter()
-    model = open_model(config.model)
+    model = configured_model(config)
     forward = load_forward(config, model)
     load_seconds = time.perf_counter() - start
     if (total := arguments.prompt_tokens + arguments.decode_tokens) > forward.plan.context:
@@ -66,6 +66,14 @@ def main(arguments: argparse.Namespace) -> None:
         stage.bytes_read_a_token / read_bandwidth(stage.runtime) for stage in forward.stages
     )
     share = decode * read / bandwidth
+    profiles = {}
+    if arguments.profile:
+        pages, last = range(divide_up(total, PAGE)), prompt[-chunk:]
+        spans = {
+            "prefill": Span(last, len(prompt) - len(last), 0, pages, 1, True),
+            "decode": Span([0], len(prompt), 0, pages, 1, True),
+        }
+        profiles = {name: profile_step(forward, model, span, bandwidth) for name, span in spans.items()}
     if arguments.json:
         report = {
             "model": model.path.name,
@@ -83,7 +91,7 @@ def main(arguments: argparse.Namespace) -> None:
             "bandwidth_share": share,
             "launches_per_token": launches,
             "queueing_ms_per_token": queueing_ms,
-        }
+        } | ({"profile": profiles} if profiles else {})
         print(orjson.dumps(report, option=orjson.OPT_INDENT_2).decode())
     else:
         labels = " + ".join(stage.runtime.kernels.label for stage in forward.stages)
@@ -96,6 +104,8 @@ def main(arguments: argparse.Namespace) -> None:
             f"host         {launches} launches a token, queued in {queueing_ms:.1f} ms\n"
             f"peak memory  {gigabytes(peak)} in this process"
         )
+        for name, lines in profiles.items():
+            print(profile_table(f"a {name} step", lines))
 
 
 def _is_sound(device: Device, probe: Probe, kernels: KernelSet) -> bool:
@@ -112,8 +122,7 @@ def _rates(forward: Forward, prompt: Sequence[int], chunk: int, decode_tokens: i
         )
     read = time.perf_counter()
     for position in range(len(prompt), len(prompt) + decode_tokens):
-        token = logits[0].ids[0] if isinstance(logits[0], Likeliest) else logits[0].argmax()
-        logits = forward.step([Span([int(token)], position, 0, pages, 1, True)])
+        logits = forward.step([Span([likeliest_token(logits[0])], position, 0, pages, 1, True)])
     return len(prompt) / (read - start), decode_tokens / (time.perf_counter() - read)
 
 

@@ -51,6 +51,7 @@ def _parser() -> argparse.ArgumentParser:
             added.add_argument(
                 "--context", help="the most tokens in a prompt and its reply (default: what fits)"
             )
+            added.add_argument("--kv-type", help="f16, q8 or q4; fewer bits fit more context (default: f16)")
             added.add_argument("--slots", help="requests served at once (default: what fits)")
         return added
 
@@ -83,7 +84,11 @@ def _parser() -> argparse.ArgumentParser:
     _add_reply_flags(chat)
 
     bench = command(
-        "bench", "measure prefill and decode speed", "--model starter", "--prompt-tokens 512 --json"
+        "bench",
+        "measure prefill and decode speed",
+        "--model starter",
+        "--prompt-tokens 512 --json",
+        "--profile",
     )
     bench.add_argument("--prompt-tokens", type=int, default=256, help="tokens to read (default: 256)")
     bench.add_argument("--decode-tokens", type=int, default=32, help="tokens to decode (default: 32)")
@@ -91,6 +96,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--tune", action="store_true", help="first find the GPU's best tile shapes, and remember them"
     )
+    bench.add_argument("--profile", action="store_true", help="also give the time by kernel and host step")
     bench.add_argument("--json", action="store_true", help="print JSON")
 
     command("doctor", "list the devices, and test the kernels that each would get", "", loads=False)

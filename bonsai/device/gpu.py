@@ -43,7 +43,7 @@ class GpuOperations:
         paths = (
             "gpu/teams",
             "gpu/activations",
-            *(name if name == "tiles" else f"gpu/{name}" for name in files),
+            *(name if name in ("tiles", "kv") else f"gpu/{name}" for name in files),
         )
         return self._runtime.program(*paths, options=options, ROW_PADDING=ROW_PADDING, **constants)
 
@@ -118,7 +118,7 @@ class GpuOperations:
         attention = self._shape.attention
         constants |= {"HEAD": attention.head_size, "SHARING": attention.sharing}
         constants |= {"SPLITS": _SPLITS, "SHORT_SPAN": _SHORT_SPAN, "MEDIUM_SPAN": _MEDIUM_SPAN}
-        return self._program("pages", *files, **constants)
+        return self._program("kv", "pages", *files, KV_BITS=attention.kv_bits, **constants)
 
     def store_kv(self, arguments: Arguments) -> Launch:
         program, attention = self._attention("feed", "attention_ends", RUN=self._run), self._shape.attention

@@ -10,6 +10,7 @@ PAGE = 32  # tokens in a page of KV
 TILE = 32  # output rows in a tile of weights
 STRIP = 16  # half a tile: the unit in which tensors are stacked or interleaved
 SCORED_ROWS = 32  # of a prompt whose own logprobs are wanted, in one step
+DRAFT_ROWS = 24  # of all the spans with drafts, in one step
 ROW_PADDING = 64  # a product may read quantised rows up to a multiple of this
 RUN_LOGITS = 1024  # that one work-group looks through for the likeliest
 FLOAT_OUTPUTS = 4  # outputs of a float matrix that one work-item makes
@@ -46,7 +47,9 @@ class TileFormat:
 
 
 def layer_page_bytes(shape: Shape) -> int:
-    return PAGE * 2 * shape.attention.kv_heads * shape.attention.head_size * 2
+    attention = shape.attention
+    head_bytes = attention.head_size * attention.kv_bits // 8 + (4 if attention.kv_bits < 16 else 0)
+    return PAGE * 2 * attention.kv_heads * head_bytes
 
 
 def layer_state_bytes(shape: Shape) -> tuple[int, int]:
@@ -57,15 +60,23 @@ def layer_state_bytes(shape: Shape) -> tuple[int, int]:
 
 
 def page_bytes(shape: Shape, layers: range | None = None) -> int:
-    return sum(
-        layer_page_bytes(shape) for layer in layers or range(shape.layers) if not shape.deltanet_at(layer)
-    )
+    """A model with a draft layer is never split."""
+    layers = layers or range(shape.layers)
+    return (len(layers) - _recurrent_layers(shape, layers) + shape.draft_layer) * layer_page_bytes(shape)
 
 
 def slot_bytes(shape: Shape, layers: range | None = None) -> int:
-    return sum(
-        sum(layer_state_bytes(shape)) for layer in layers or range(shape.layers) if shape.deltanet_at(layer)
-    )
+    states = _recurrent_layers(shape, layers or range(shape.layers)) * sum(layer_state_bytes(shape))
+    return states + 4 * shape.width * shape.draft_layer
+
+
+def drafted_bytes(shape: Shape, layers: range) -> int:
+    """Each DeltaNet layer keeps its drafts' inputs, to run the accepted ones into its state."""
+    return _recurrent_layers(shape, layers) * 4 * DRAFT_ROWS * projected_width(shape)
+
+
+def _recurrent_layers(shape: Shape, layers: range) -> int:
+    return sum(bool(shape.deltanet_at(layer)) for layer in layers)
 
 
 def projected_width(shape: Shape) -> int:
@@ -90,12 +101,13 @@ def scratch_bytes(shape: Shape, rows: int, outputs: int, partial_places: int) ->
         "projected": projected_width(shape),
         "mixed": delta.channels if delta else 0,
         "recalled": value_width,
-    }
+    } | dict.fromkeys(("hiddens", "draft_input", "draft_residual"), shape.width * shape.draft_layer)
     return {name: 4 * rows * floats for name, floats in floats_a_row.items()} | {
         "blocks": round_up(rows, ROW_PADDING) * widest // 32 * 40,
         "partials": 4 * partial_places * attention.heads * (attention.head_size + 16),
         "runs": 272 * outputs * divide_up(shape.vocabulary, RUN_LOGITS),
         "picked": 260 * outputs,
         "gathered": 4 * outputs * shape.width,
+        "guessed": 4 * outputs * shape.width * shape.draft_layer,
         "logits": 4 * outputs * round_up(shape.vocabulary, TILE),
     }

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 from bonsai.device import gpu, layout, simd
 from bonsai.device.kernel_sets import GpuSet, KernelSet
-from bonsai.device.layout import PAGE, SCORED_ROWS, TileFormat, divide_up
+from bonsai.device.layout import DRAFT_ROWS, PAGE, SCORED_ROWS, TileFormat, divide_up
 from bonsai.device.plan import MemoryPlan
 from bonsai.errors import BonsaiError
 from bonsai.weights.model import EMBEDDING, GATES, Model, Shape, is_matrix
@@ -37,8 +37,11 @@ def stays_float(model: Model, name: str) -> bool:
 
 
 def scratch_bytes(shape: Shape, kernels: KernelSet, rows: int, states: int) -> dict[str, int]:
-    places = (gpu if isinstance(kernels, GpuSet) else simd).partial_places(rows, states)
-    return layout.scratch_bytes(shape, rows, states + SCORED_ROWS, places)
+    on_gpu = isinstance(kernels, GpuSet)
+    places = (gpu if on_gpu else simd).partial_places(rows, states)
+    trials = 0 if on_gpu else min(states, DRAFT_ROWS // 2)  # a GPU runs drafts through its registers
+    sizes = layout.scratch_bytes(shape, rows, states + SCORED_ROWS, places)
+    return sizes | {"trial": trials * layout.layer_state_bytes(shape)[0]}
 
 
 def _likely_format(tensor: Tensor) -> TileFormat:
@@ -58,6 +61,7 @@ def weight_bytes(model: Model, layers: range | None = None) -> int:
         names.add(EMBEDDING)
     if layers.stop == model.shape.layers:
         names |= {"output_norm.weight", model.output_name}
+        names |= {name for name in model.tensors if name.startswith(model.shape.draft_prefix)}
     return sum(
         4 * math.prod(model.tensors[name].shape)
         if stays_float(model, name)
@@ -104,6 +108,7 @@ def plan_memory(
     def costs(index: int, slots: int, pages: int) -> tuple[int, int, int, int]:
         states, layers = slots + parking, split[index]
         scratch = sum(scratch_bytes(shape, rooms[index].kernels, chunk + states, states).values())
+        scratch += layout.drafted_bytes(shape, layers)
         kv = (pages + pinned_pages) * layout.page_bytes(shape, layers)
         return weights[index], scratch, states * layout.slot_bytes(shape, layers), kv
 
@@ -126,6 +131,8 @@ def plan_memory(
         )
         alone = pages_beside(1) * PAGE
         advice = f"one slot fits a context of up to {alone:,}"
+        if shape.attention.kv_bits > 4:
+            advice += ", and a smaller --kv-type fits more"
         if alone <= 0:
             advice = "try a smaller model, or split it over devices with --device 0,1"
         available = gigabytes(sum(room.budget for room in rooms))

@@ -16,10 +16,27 @@ class Counts(NamedTuple):
     shortest: int
     longest: int
     deep: bool  # its attention is too much for one launch
+    drafted: int = 0  # the rows of the spans with drafts
 
 
 Launch = Callable[[Counts], Iterable[Dispatch]]
 Arguments = tuple[Argument, ...]
+
+
+class Cost(NamedTuple):
+    """The least that an operation must do for one span: bytes moved, and multiply-adds."""
+
+    bytes: int = 0
+    row_bytes: int = 0
+    row_products: int = 0
+    token_bytes: int = 0  # for each token of context
+    token_products: int = 0  # for each of those and each row
+
+
+class Operation(NamedTuple):
+    name: str
+    launch: Launch
+    cost: Cost = Cost()
 
 
 class Operations(Protocol):

@@ -1,10 +1,12 @@
 """The forward pass in float numpy: the known answer that kernels are held to. It never serves a request."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from bonsai.weights.draft_layer import FROM_HIDDEN, FROM_TOKEN
 from bonsai.weights.model import EMBEDDING, Model, Rotation
 from bonsai.weights.tensor import Tensor
 
@@ -50,17 +52,41 @@ class Reference:
 
     def logprobs(self, tokens: list[int]) -> Array:
         """A row for each position: the distribution of the token after it."""
-        x = self.weights(EMBEDDING)[tokens]
-        if self.model.is_rotated(EMBEDDING):
-            x = self.hadamard(x) * self.signs(x)
+        return log_softmax(self.project(self.model.output_name, self.hiddens(tokens)))
+
+    def guesses(self, tokens: list[int], count: int) -> Array:
+        """The draft layer's logprobs for the last `count` tokens, where it has only its own hidden states."""
+        name, rows = self.shape.draft_prefix, []
+        previous = np.pad(self.hiddens(tokens[: -count - 1]), ((1, 0), (0, 0)))
+        for end in range(-count, 0):
+            x = self.project(
+                name + FROM_TOKEN, self.norm(self.embed(tokens[:end]), name + "nextn.enorm.weight")
+            )
+            x = x + self.project(name + FROM_HIDDEN, self.norm(previous, name + "nextn.hnorm.weight"))
+            hidden = self.norm(
+                self.layer(name, self.attention, x)[-1:], name + "nextn.shared_head_norm.weight"
+            )
+            rows.append(self.project(self.model.output_name, hidden))
+            previous = np.concatenate([previous, hidden])
+        return log_softmax(np.concatenate(rows))
+
+    def hiddens(self, tokens: list[int]) -> Array:
+        x = self.embed(tokens)
         for layer in range(self.shape.layers):
-            name = f"blk.{layer}."
-            mixer = self.deltanet if self.shape.deltanet_at(layer) else self.attention
-            x = x + mixer(name, self.norm(x, name + "attn_norm.weight"))
-            h = self.norm(x, name + "ffn_norm.weight")
-            gate, up = self.project(name + "ffn_gate.weight", h), self.project(name + "ffn_up.weight", h)
-            x = x + self.project(name + "ffn_down.weight", silu(gate) * up)
-        return log_softmax(self.project(self.model.output_name, self.norm(x, "output_norm.weight")))
+            x = self.layer(
+                f"blk.{layer}.", self.deltanet if self.shape.deltanet_at(layer) else self.attention, x
+            )
+        return self.norm(x, "output_norm.weight")
+
+    def embed(self, tokens: list[int]) -> Array:
+        x = self.weights(EMBEDDING)[tokens]
+        return self.hadamard(x) * self.signs(x) if self.model.is_rotated(EMBEDDING) else x
+
+    def layer(self, name: str, mixer: Callable[[str, Array], Array], x: Array) -> Array:
+        x = x + mixer(name, self.norm(x, name + "attn_norm.weight"))
+        h = self.norm(x, name + "ffn_norm.weight")
+        gate, up = self.project(name + "ffn_gate.weight", h), self.project(name + "ffn_up.weight", h)
+        return x + self.project(name + "ffn_down.weight", silu(gate) * up)
 
     def weights(self, name: str) -> Array:
         return unpack(self.model.tensors[name])

@@ -110,6 +110,13 @@ class Runtime:
         for dispatch in dispatches:
             enqueue(queue, *dispatch)
 
+    def time_each(self, dispatches: list[Dispatch]) -> list[float]:
+        """Milliseconds, by the device's own clock."""
+        queue = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+        events = [cl.enqueue_nd_range_kernel(queue, *dispatch) for dispatch in dispatches]
+        queue.finish()
+        return [(event.profile.end - event.profile.start) / 1e6 for event in events]
+
     def allocate(self, size: int) -> cl.Buffer:
         size = max(size, 1)
         if size > (limit := self.device.largest_buffer):

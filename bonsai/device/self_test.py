@@ -18,7 +18,8 @@ from bonsai.device.memory import Room, plan_memory
 from bonsai.device.probe import Probe, probe_model
 from bonsai.device.reference import Reference, log_softmax
 from bonsai.device.runtime import Runtime
-from bonsai.device.step import KEPT, Likeliest, Span
+from bonsai.device.stage import Work
+from bonsai.device.step import KEPT, Accepted, Likeliest, Span
 from bonsai.device.tuning import remembered
 from bonsai.errors import BonsaiError, KernelError
 
@@ -27,7 +28,8 @@ _CHUNK_ENDS = list(itertools.accumulate((1, 3, 8, 12, 44)))  # one for each way 
 _TOKENS = np.random.default_rng(0).integers(0, 1000, 1200).tolist()
 _PAGES = range(divide_up(len(_TOKENS), PAGE))
 _WIDE = 12288
-_TOLERANCE = 0.08  # in nats; 8-bit activations cost about a quarter of it
+# In nats, by the bits of KV. Rounding costs about a quarter of it, and half at 4 bits.
+_TOLERANCES = {16: 0.08, 8: 0.08, 4: 0.3}
 
 
 def choose_kernel_set(device: Device, name: str, probe: Probe) -> tuple[KernelSet, dict[str, str]]:
@@ -60,8 +62,11 @@ def _test_chunks(device: Device, kernels: KernelSet, probe: Probe) -> None:
     forward, expected = _load(device, kernels, probe, None), _known_answer(probe, None, len(tokens))
     for start, end in itertools.pairwise([0, *_CHUNK_ENDS]):
         [logits] = forward.step([Span(tokens[start:end], start, 0, _PAGES, 1)])
-        _expect_near(logits, expected[end - 1])
-    _expect_same(forward.step([Span(tokens, 0, 0, _PAGES, 1, likeliest_suffice=True)])[0], logits)
+        _expect_near(logits, expected[end - 1], probe)
+    # Once more, from three drafts of which one is right.
+    forward.step([Span([*tokens[:2], 0, 0], 0, 0, _PAGES, 4, drafts=True)])
+    rest = Work([Span(tokens[2:], 2, 0, _PAGES, 1, likeliest_suffice=True)], accepted=[Accepted(0, 1, 1)])
+    _expect_same(forward.run(rest).logits[0], logits)
 
 
 @cache
@@ -69,13 +74,13 @@ def _test_depth(device: Device, kernels: KernelSet, probe: Probe) -> None:
     """A context that wraps round attention's splits, a read cut into launches, a rider, and a wide matrix."""
     forward, expected = _load(device, kernels, probe, _WIDE), _known_answer(probe, _WIDE, len(_TOKENS))
     [first] = forward.step([Span(_TOKENS[:1130], 0, 0, _PAGES, 1)])
-    _expect_near(first, expected[1129])
+    _expect_near(first, expected[1129], probe)
     forward.stages[0].deep_from = 0
     # The rider goes back over a position, which only writes the same KV again.
     read, rider = forward.step(
         [Span(_TOKENS[1130:], 1130, 0, _PAGES, 1), Span(_TOKENS[1129:1130], 1129, 1, _PAGES, 1)]
     )
-    _expect_near(read, expected[-1])
+    _expect_near(read, expected[-1], probe)
     _expect_same(rider, first)
 
 
@@ -94,11 +99,12 @@ def _known_answer(probe: Probe, ffn_width: int | None, tokens: int) -> Any:
     return Reference(probe_model(probe, ffn_width)).logprobs(_TOKENS[:tokens])
 
 
-def _expect_near(logits: Any, logprobs: NDArray[np.float64]) -> None:
+def _expect_near(logits: Any, logprobs: NDArray[np.float64], probe: Probe) -> None:
+    allowed = _TOLERANCES[probe.attention.kv_bits]
     with np.errstate(invalid="ignore"):
         error = np.sqrt(np.mean((log_softmax(logits) - logprobs) ** 2))
-    if not error <= _TOLERANCE:
-        raise KernelError(f"its self-test is off by {error:.2f} nats, where {_TOLERANCE} is allowed")
+    if not error <= allowed:
+        raise KernelError(f"its self-test is off by {error:.2f} nats, where {allowed} is allowed")
 
 
 def _expect_same(result: Any, logits: Any) -> None:

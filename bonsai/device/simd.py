@@ -34,7 +34,7 @@ class SimdOperations:
         paths = (
             "simd/vectors",
             "simd/activations",
-            *(name if name == "tiles" else f"simd/{name}" for name in files),
+            *(name if name in ("tiles", "kv") else f"simd/{name}" for name in files),
         )
         return self._runtime.program(*paths, LANES=kernels.lanes, ROW_GROUP=kernels.row_group, **constants)
 
@@ -83,7 +83,9 @@ class SimdOperations:
     def _attention(self) -> cl.Program:
         attention = self._shape.attention
         return self._program(
+            "kv",
             "attention",
+            KV_BITS=attention.kv_bits,
             HEAD=attention.head_size,
             SHARING=attention.sharing,
             SPLITS=_SPLITS,

@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyopencl as cl
@@ -13,14 +13,24 @@ from numpy.typing import NDArray
 from bonsai.device.gpu import GpuOperations
 from bonsai.device.graph import Graph
 from bonsai.device.kernel_sets import GpuSet
-from bonsai.device.operations import Counts
+from bonsai.device.operations import Counts, Operation
 from bonsai.device.plan import MemoryPlan
 from bonsai.device.runtime import Dispatch, Runtime
-from bonsai.device.step import LIKELIEST, Likeliest, Logits, Span, encode_step
+from bonsai.device.step import (
+    LIKELIEST,
+    Accepted,
+    Likeliest,
+    Logits,
+    Span,
+    encode_accepted,
+    encode_step,
+    likeliest_token,
+)
 from bonsai.device.transfer import Transfer
 from bonsai.weights.model import Model
 
 _DEEP_ATTENTION = 1 << 22  # rows times their context: about 0.1 TFLOP a layer in the 27B
+_Pass = Literal["step", "accept", "first guess", "next guess"]
 
 
 @dataclass
@@ -28,7 +38,8 @@ class Work:
     """Passes through every stage in turn."""
 
     spans: Sequence[Span]
-    transfers: Sequence[Transfer] = ()  # done first
+    transfers: Sequence[Transfer] = ()  # done before the spans
+    accepted: Sequence[Accepted] = ()  # and these before the transfers
     residual: NDArray[np.float32] | None = None  # between stages
     logits: list[Logits] = field(default_factory=list)  # for each output, in the spans' order
     launches: int = 0
@@ -48,10 +59,12 @@ class Stage:
     ) -> None:
         self.runtime = runtime
         self._plan, self._shape = plan, model.shape
-        self._graph = Graph(runtime, model, plan, layers, progress)
-        self.bytes_read_a_token = self._graph.bytes_read_a_token
+        self._graph = graph = Graph(runtime, model, plan, layers, progress)
+        self.bytes_read_a_token = sum(
+            each.cost.bytes for each in graph.trunk + graph.head if each.name.startswith("product")
+        )
         self.deep_from = _DEEP_ATTENTION
-        self.dispatches = lru_cache(64)(self._dispatches)
+        self.dispatches = lru_cache(128)(self._dispatches)
         self._events: list[cl.Event] = []
         self._results: list[NDArray[Any]] = []
 
@@ -62,10 +75,14 @@ class Stage:
 
     def begin(self, work: Work) -> None:
         start = time.thread_time()
+        if work.accepted:
+            self._accept(work)
         for transfer in work.transfers:
             self._copy(transfer)
+        if any(span.guessed for span in work.spans):
+            self._guess(work)
         if work.spans:
-            self._step(work)
+            self._step(work, "step")
         self.runtime.queue.flush()
         work.queueing_ms += 1000 * (time.thread_time() - start)
 
@@ -95,30 +112,67 @@ class Stage:
                 self._events.append(copy(buffer, transfer.data[transfer.copied :][:size], index * size))
                 transfer.copied += size
 
-    def _dispatches(self, counts: Counts, outputs: int, picks: bool) -> list[Dispatch]:
+    def operations(
+        self, kind: _Pass, counts: Counts, outputs: int, picks: bool
+    ) -> list[tuple[Operation, Counts]]:
         graph = self._graph
-        launches = [(launch, counts) for launch in graph.trunk]
-        if outputs:
-            head = [*graph.head, graph.pick_likeliest] if picks and graph.pick_likeliest else graph.head
-            launches += ((launch, counts._replace(rows=outputs)) for launch in head)
-        return [dispatch for launch, own in launches for dispatch in launch(own)]
+        on_rows = {
+            "step": graph.trunk,
+            "accept": graph.accepting,
+            "first guess": graph.first_guess,
+            "next guess": graph.next_guess,
+        }[kind]
+        on_outputs = (graph.head if outputs and kind == "step" else []) + (graph.pick if picks else [])
+        return [(each, counts) for each in on_rows] + [
+            (each, counts._replace(rows=outputs)) for each in on_outputs
+        ]
 
-    def _step(self, work: Work) -> None:
+    def counts(self, spans: Sequence[Span]) -> Counts:
+        lengths = [len(span.tokens) for span in spans]
+        depth = sum(len(span.tokens) * (span.position + len(span.tokens)) for span in spans)
+        drafted = sum(len(span.tokens) for span in spans if span.drafts)
+        return Counts(
+            sum(lengths), len(spans), lengths[0], min(lengths), max(lengths), depth > self.deep_from, drafted
+        )
+
+    def _dispatches(self, kind: _Pass, counts: Counts, outputs: int, picks: bool) -> list[Dispatch]:
+        operations = self.operations(kind, counts, outputs, picks)
+        return [dispatch for operation, own in operations for dispatch in operation.launch(own)]
+
+    def _accept(self, work: Work) -> None:
+        self._events.append(self.runtime.write(self._graph.accepted, encode_accepted(work.accepted)))
+        counts = Counts(0, len(work.accepted), 0, 0, max(each.rows for each in work.accepted), False)
+        self.runtime.launch(dispatches := self.dispatches("accept", counts, 0, False))
+        work.launches += len(dispatches)
+
+    def _guess(self, work: Work) -> None:
+        """Each guess follows from the last, so this waits for the device."""
+        guessing = [span for span in work.spans if span.guessed]
+        tokens = {span.slot: [span.tokens[0]] for span in guessing}
+        for ahead in range(max(len(span.tokens) for span in guessing) - 1):
+            guess = Work(
+                [
+                    Span(tokens[span.slot][-1:], span.position + ahead, span.slot, span.pages, 1, True)
+                    for span in guessing
+                    if ahead < len(span.tokens) - 1
+                ]
+            )
+            self._step(guess, "next guess" if ahead else "first guess")
+            self.finish(guess)
+            work.launches += guess.launches
+            for span, row in zip(guess.spans, guess.logits, strict=True):
+                # Logits that are not finite may name no token.
+                tokens[span.slot].append(likeliest_token(row) % self._shape.vocabulary)
+        work.spans = [replace(span, tokens=tokens.get(span.slot, span.tokens)) for span in work.spans]
+
+    def _step(self, work: Work, kind: _Pass) -> None:
         graph, runtime, spans, events = self._graph, self.runtime, work.spans, self._events
         events.append(runtime.write(graph.step, encode_step(spans, self._plan, self._shape.vocabulary)))
         if work.residual is not None:
             events.append(runtime.write(graph.residual, work.residual))
-        lengths = [len(span.tokens) for span in spans]
-        depth = sum(length * (span.position + length) for span, length in zip(spans, lengths, strict=True))
-        counts = Counts(
-            sum(lengths), len(spans), lengths[0], min(lengths), max(lengths), depth > self.deep_from
-        )
-        picks = [
-            span.likeliest_suffice and graph.pick_likeliest is not None
-            for span in spans
-            for _ in range(span.outputs)
-        ]
-        runtime.launch(dispatches := self.dispatches(counts, len(picks), any(picks)))
+        counts = self.counts(spans)
+        picks = [span.likeliest_suffice and bool(graph.pick) for span in spans for _ in range(span.outputs)]
+        runtime.launch(dispatches := self.dispatches(kind, counts, len(picks), any(picks)))
         work.launches += len(dispatches)
         if not graph.head:
             work.residual = np.empty((counts.rows, self._shape.width), np.float32)

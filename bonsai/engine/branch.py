@@ -2,14 +2,15 @@
 
 import copy
 import secrets
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from bonsai.engine.events import ChosenLogprob, Ending, Logprob, Output, Token, ToolCall, ToolCallDelta
 from bonsai.engine.loading import Loaded
 from bonsai.engine.request import Request
-from bonsai.engine.sampling import Draw, Sampled
+from bonsai.engine.sampling import Draw, Penalties, Sampled
 from bonsai.errors import BadRequestError
 from bonsai.text.grammar import Constraint
 from bonsai.text.reply import ReplyText, Text, opens_reasoning
@@ -26,7 +27,6 @@ class _Rules:
     request: Request
     tokenizer: Tokenizer
     prompt_tokens: int
-    prompt_ids: frozenset[int]
     most_tokens: int
     plain: Draw
     endings: frozenset[int]
@@ -48,7 +48,14 @@ def first_branch(request: Request, prompt: list[int], loaded: Loaded) -> "Branch
     alternatives = request.alternatives
     if alternatives is None and request.branches > request.n:
         alternatives = 0  # to rank them by
-    plain = Draw(settings, seed, 0, 0, alternatives, shifts, repetition_penalty=request.repetition_penalty)
+    plain, penalties = Draw(settings, seed, 0, 0, alternatives, shifts), None
+    if (amounts := (settings.presence_penalty, request.frequency_penalty, request.repetition_penalty)) != (
+        0,
+        0,
+        1,
+    ):
+        in_prompt = np.bincount(prompt, minlength=model.shape.vocabulary) > 0
+        penalties = Penalties(*amounts, in_prompt, np.zeros(len(in_prompt), np.int32))
     constraint = None
     if request.schema_wanted is not None or request.must_call:
         field, schema = (
@@ -62,7 +69,6 @@ def first_branch(request: Request, prompt: list[int], loaded: Loaded) -> "Branch
         request,
         tokenizer,
         len(prompt),
-        frozenset(prompt if request.repetition_penalty != 1 else ()),
         room if request.max_tokens is None else min(request.max_tokens, room),
         replace(plain, candidates=2 * request.beam_width if request.beam_width > 1 else 0),
         endings,
@@ -76,35 +82,43 @@ def first_branch(request: Request, prompt: list[int], loaded: Loaded) -> "Branch
         reasoning=bool(request.messages) and opens_reasoning(tokenizer, prompt),
         skip_control=request.skip_special_tokens,
     )
-    return Branch(rules, text, constraint)
+    return Branch(rules, text, constraint, penalties)
 
 
 class Branch:
-    def __init__(self, rules: _Rules, text: ReplyText, constraint: Constraint | None) -> None:
-        self._rules, self._text, self._constraint = rules, text, constraint
+    def __init__(
+        self, rules: _Rules, text: ReplyText, constraint: Constraint | None, penalties: Penalties | None
+    ) -> None:
+        self._rules, self._text, self._constraint, self._penalties = rules, text, constraint, penalties
         self.index = 0
         self.history: list[Sampled] = []
         self.reasoning_tokens = 0
         self.ending = Ending("length") if not rules.most_tokens else None
-        self._counts: Counter[int] = Counter()
         self._forced: list[int] = []
         self._calls = 0
         self._open_call: ToolCall | None = None
 
     def fork(self, index: int) -> "Branch":
-        shallow = {id(self.history): self.history.copy(), id(self._counts): self._counts.copy()}
+        shallow = {id(self.history): self.history.copy(), id(self._penalties): self._penalties}
         forked = copy.deepcopy(self, shallow | {id(self._rules.tokenizer): self._rules.tokenizer})
         forked.index = index
         return forked
 
+    @property
+    def draft_room(self) -> int:
+        """How many draws beyond the next differ from it only by the tokens between."""
+        budget, room = self._rules.request.reasoning_budget, self._rules.most_tokens - len(self.history) - 1
+        if self._constraint or self._forced:
+            return 0
+        if budget is not None and self._text.may_reason:
+            return max(min(room, budget - self.reasoning_tokens - 1), 0)
+        return room
+
     def next_draw(self) -> Draw:
         rules, reasoning = self._rules, self._text.channel == "reasoning"
-        request, shifts = rules.request, dict(rules.plain.shifts)
-        if (presence := rules.plain.settings.presence_penalty) or request.frequency_penalty:
-            for token, count in self._counts.items():
-                shifts[token] = shifts.get(token, 0) - presence - request.frequency_penalty * count
+        request, shifts = rules.request, rules.plain.shifts
         if self._constraint and reasoning:
-            shifts |= dict.fromkeys(rules.tokenizer.endings, _BANNED)  # the answer is still owed
+            shifts = {**shifts, **dict.fromkeys(rules.tokenizer.endings, _BANNED)}  # the answer is still owed
         over_budget = (
             request.reasoning_budget is not None and self.reasoning_tokens >= request.reasoning_budget
         )
@@ -115,7 +129,7 @@ class Branch:
             choice=self.index,
             position=rules.prompt_tokens + len(self.history),
             shifts=shifts,
-            repeated=tuple(rules.prompt_ids.union(self._counts)) if request.repetition_penalty != 1 else (),
+            penalties=self._penalties,
             constraint=None if reasoning else self._constraint,
             forced=self._forced[0] if self._forced else None,
         )
@@ -123,7 +137,7 @@ class Branch:
     def push(self, sampled: Sampled) -> list[Output]:
         rules, text, token = self._rules, self._text, sampled.token
         self.history.append(sampled)
-        self._counts[token] += 1
+        self._penalties = self._penalties and self._penalties.with_tokens([token])
         self.reasoning_tokens += text.channel == "reasoning"
         if self._constraint and text.channel == "content" and not self._forced:
             self._constraint.advance(token)

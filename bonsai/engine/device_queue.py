@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 import structlog
@@ -20,7 +21,9 @@ class Order:
 
     work: Work
     draws: list[list[Draw]]  # for each output
-    sampled: list[list[list[Sampled]]] = field(default_factory=list)  # for each of those
+    sampled: list[list[list[Sampled]]] = field(
+        default_factory=list
+    )  # for each of those; none past a wrong draft
     busy_ms: float = 0.0
 
 
@@ -46,9 +49,17 @@ def _begin(stage: Stage, order: Order, first: bool) -> None:
 
 def _finish(stage: Stage, order: Order) -> None:
     stage.finish(order.work)
-    if order.work.logits:
-        rows = zip(order.work.logits, order.draws, strict=True)
-        order.sampled = [[sample(row, draw) for draw in draws] for row, draws in rows]
+    outputs = zip(order.work.logits, order.draws, strict=False)
+    for span in order.work.spans if order.work.logits else ():
+        drawn: list[int] = []
+        for index, (row, draws) in enumerate(islice(outputs, span.outputs)):
+            if not span.drafts:
+                order.sampled.append([sample(row, draw) for draw in draws])
+            elif drawn == span.tokens[1 : index + 1]:
+                order.sampled.append([sampled := sample(row, draws[0].after(drawn))])
+                drawn += (each.token for each in sampled)
+            else:
+                order.sampled.append([])
 
 
 async def run_device_queue(

@@ -55,6 +55,9 @@ class Generation:
             rows.append([choice.next_draw() for choice in (self.branches[sequence], *self._unborn)])
         return rows
 
+    def draft_room(self, sequence: Sequence) -> int:
+        return self.branches[sequence].draft_room
+
     def take(
         self, sequence: Sequence, draws: list[Draw], results: list[list[Sampled]], planner: Planner
     ) -> None:
@@ -130,6 +133,9 @@ class BeamSearch(Generation):
 
     def _first_choices(self) -> int:
         return 1
+
+    def draft_room(self, sequence: Sequence) -> int:
+        return 0
 
     def _merit(self, choice: Branch) -> float:
         return sum(sampled.score for sampled in choice.history) / max(len(choice.history), 1)

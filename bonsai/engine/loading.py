@@ -18,10 +18,11 @@ from bonsai.device.plan import MemoryPlan
 from bonsai.device.probe import Probe
 from bonsai.device.runtime import Runtime
 from bonsai.device.self_test import choose_kernel_set
-from bonsai.device.stage import Stage
-from bonsai.device.step import Span
+from bonsai.device.stage import Stage, Work
+from bonsai.device.step import Accepted, Span
 from bonsai.engine.cache_setup import host_budgets, pinned_prompts, set_up_cache
 from bonsai.logs import progress_bar
+from bonsai.schedule.drafts import DraftCosts, measure_costs
 from bonsai.schedule.speed import Speed, measure_speed
 from bonsai.text.grammar import Grammars
 from bonsai.text.template import ChatTemplate
@@ -44,9 +45,16 @@ class Loaded:
     kernels: str
     plan: MemoryPlan
     speed: Speed | None  # measured only if chunks are automatic
+    draft_costs: DraftCosts | None  # None if drafts are off
     cache: CacheSetup
     pinned_prompts: list[list[int]]
     stages: Sequence[Stage]
+
+
+def configured_model(config: Config) -> Model:
+    whole = len(config.device or ()) < 2
+    draft_layer = config.draft_layer and config.max_draft > 0 and whole
+    return open_model(config.model).with_settings(int(config.kv_type[1:]), draft_layer)
 
 
 def load_forward(config: Config, model: Model, host_cache_bytes: int = 0, pinned_pages: int = 0) -> Forward:
@@ -77,6 +85,7 @@ def load_forward(config: Config, model: Model, host_cache_bytes: int = 0, pinned
         slots=plan.slots,
         parking=config.parking,
         layers=[len(layers) for layers in plan.layers],
+        kv_type=config.kv_type,
         kv_tokens=plan.pages * PAGE,
         weights=gigabytes(plan.weight_bytes),
         kv=gigabytes(plan.kv_bytes),
@@ -89,7 +98,7 @@ def load_forward(config: Config, model: Model, host_cache_bytes: int = 0, pinned
 
 def load(config: Config) -> Loaded:
     folder = Folder(config.cache_dir) if config.cache_dir else None
-    model = open_model(config.model)
+    model = configured_model(config)
     tokenizer = Tokenizer(model)
     template = ChatTemplate(model, tokenizer)
     pinned = pinned_prompts(config, template, tokenizer)
@@ -102,7 +111,7 @@ def load(config: Config) -> Loaded:
     return Loaded(
         config, _public_name(config.model, model), model, tokenizer, template,
         Grammars(tokenizer, template.xml_calls), forward.device, forward.kernels, forward.plan, speed,
-        cache, pinned, forward.stages,
+        _measure_drafts(config, model, forward, speed), cache, pinned, forward.stages,
     )  # fmt: skip
 
 
@@ -130,3 +139,23 @@ def _measure(config: Config, forward: Forward) -> Speed | None:
         chunk=speed.chunk(0, 0, config.chunk_ms, config.chunk_efficiency, config.max_chunk),
     )
     return speed
+
+
+def _measure_drafts(config: Config, model: Model, forward: Forward, speed: Speed | None) -> DraftCosts | None:
+    def time_step(rows: int, guessed: bool) -> float:
+        accepted = [Accepted(0, 1, rows // 2)] if rows > 1 else []
+        work = Work([Span([0] * rows, 0, 0, [0], rows, True, rows > 1, guessed)], accepted=accepted)
+        start = time.perf_counter()
+        forward.run(work)
+        return 1000 * (time.perf_counter() - start)
+
+    if not config.max_draft:
+        return None
+    most = min(forward.plan.step_rows, forward.plan.context)
+    costs = measure_costs(time_step, most, model.shape.draft_layer, speed.depth_ms if speed else 0)
+    _log.info(
+        "drafts measured",
+        step_ms={str(rows): round(ms, 1) for rows, ms in costs.ladder.items()},
+        guess_ms=costs.guess_ms and round(costs.guess_ms, 1),
+    )
+    return costs

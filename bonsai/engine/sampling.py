@@ -1,7 +1,7 @@
 """Choosing a token from a row of logits."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,30 @@ _GREEDY_BELOW = 1e-5
 
 
 @dataclass(frozen=True)
+class Penalties:
+    """Its tables are as long as the vocabulary, so that a token costs the same however many came before."""
+
+    presence: float
+    frequency: float
+    repetition: float
+    in_prompt: NDArray[np.bool_]
+    counts: NDArray[np.int32]  # in the reply
+
+    def with_tokens(self, tokens: Sequence[int]) -> "Penalties":
+        counts = self.counts.copy()
+        np.add.at(counts, list(tokens), 1)
+        return replace(self, counts=counts)
+
+    def apply(self, logits: NDArray[np.float32]) -> None:
+        in_reply = self.counts > 0
+        if self.repetition != 1:
+            ids = np.flatnonzero(in_reply | self.in_prompt)
+            logits[ids] *= np.where(logits[ids] > 0, 1 / self.repetition, self.repetition)
+        ids = np.flatnonzero(in_reply)
+        logits[ids] -= self.presence + self.frequency * self.counts[ids]
+
+
+@dataclass(frozen=True)
 class Draw:
     """All that decides one token, so that it is the same whenever and wherever it is drawn."""
 
@@ -22,9 +46,8 @@ class Draw:
     choice: int
     position: int
     alternatives: int | None  # None if no logprobs are wanted
-    shifts: Mapping[int, float] = field(default_factory=dict)  # biases, and the additive penalties
-    repeated: tuple[int, ...] = ()
-    repetition_penalty: float = 1.0
+    shifts: Mapping[int, float] = field(default_factory=dict)
+    penalties: Penalties | None = None
     constraint: Constraint | None = None
     forced: int | None = None
     candidates: int = 0  # for a beam search: the best so many, instead of one at random
@@ -33,9 +56,16 @@ class Draw:
     def likeliest_suffice(self) -> bool:
         narrow = self.settings.temperature < _GREEDY_BELOW or 0 < self.settings.top_k <= KEPT
         altered = (
-            self.shifts or self.repeated or self.constraint or self.forced is not None or self.candidates
+            self.shifts or self.penalties or self.constraint or self.forced is not None or self.candidates
         )
         return narrow and not altered and (self.alternatives or 0) <= KEPT
+
+    def after(self, tokens: Sequence[int]) -> "Draw":
+        """The draw that will come if these tokens come first."""
+        if not tokens:
+            return self
+        penalties = self.penalties and self.penalties.with_tokens(tokens)
+        return replace(self, position=self.position + len(tokens), penalties=penalties)
 
 
 @dataclass(frozen=True)
@@ -80,9 +110,10 @@ def _choose(logits: NDArray[np.float32], draw: Draw) -> list[tuple[int, float]]:
 
 
 def _adjusted(logits: NDArray[np.float32], draw: Draw) -> NDArray[np.float32]:
-    if draw.repeated or draw.shifts:
-        logits, ids = logits.copy(), list(draw.repeated)
-        logits[ids] *= np.where(logits[ids] > 0, 1 / draw.repetition_penalty, draw.repetition_penalty)
+    if draw.penalties or draw.shifts:
+        logits = logits.copy()
+        if draw.penalties:
+            draw.penalties.apply(logits)
         logits[list(draw.shifts)] += np.array(list(draw.shifts.values()), np.float32)
     if draw.constraint and (allowed := draw.constraint.allowed()).any():
         logits = np.where(allowed, logits, np.float32(-np.inf))

@@ -13,12 +13,14 @@ from bonsai.device.stage import Work
 from bonsai.device.step import Span
 from bonsai.engine.device_queue import DeviceLost, Order, OrderQueued
 from bonsai.engine.disk_queue import DiskDone
+from bonsai.engine.drafting import Drafting
 from bonsai.engine.events import Failed, Progress, Queued, Yielded
 from bonsai.engine.generation import Generation
 from bonsai.engine.job import now_ms
 from bonsai.engine.loading import Loaded
 from bonsai.engine.timeline import Timeline
 from bonsai.errors import InternalError, RequestError
+from bonsai.schedule.drafts import Draft
 from bonsai.schedule.planner import Piece, Planner, Step
 from bonsai.schedule.sequence import Sequence
 
@@ -52,6 +54,7 @@ class Scheduler:
         plan = loaded.plan
         self.pool = Pool(plan.states, plan.pages, loaded.cache)
         self.planner = Planner(loaded.config, plan, self.pool, copy.copy(loaded.speed))
+        self._drafting = Drafting(loaded, self.pool)
         self._timeline, self._orders, self._disk_jobs = timeline, orders, disk_jobs
         self._generations: dict[int, Generation] = {}  # by number
         self._stages = len(plan.layers)
@@ -121,23 +124,33 @@ class Scheduler:
         step = self.planner.next_step(now_ms())
         self._report()
         spans, drawing, draws = [], [], []
-        for sequence, count in step.parts if step else ():
+        drafts = self._drafts(step) if step and not step.reader else {}
+        for sequence, count in sorted(step.parts, key=lambda part: part[0] not in drafts) if step else ():
             generation, start = self._generations[sequence.number], sequence.computed
             generation.begin()
-            rows = generation.draws(sequence, count)
+            tokens, rows = sequence.tokens[start : start + count], generation.draws(sequence, count)
+            if draft := drafts.get(sequence):
+                tokens, rows = tokens + draft.tokens, rows * (1 + len(draft.tokens))
             drawing += [sequence] * len(rows)
             draws += rows
             assert sequence.slot is not None
             narrow = all(draw.likeliest_suffice for row in rows for draw in row)
-            tokens = sequence.tokens[start : start + count]
-            spans.append(Span(tokens, start, sequence.slot, sequence.pages.copy(), len(rows), narrow))
+            guessed = bool(draft and draft.guessed)
+            spans.append(
+                Span(tokens, start, sequence.slot, sequence.pages[:], len(rows), narrow, bool(draft), guessed)
+            )
         transfers = self.pool.tiers.take_transfers()
         if step:
             self.planner.issue_step(step)
         if step or transfers:
             self._out.append((step, drawing))
-            self._orders.send_nowait(Order(Work(spans, transfers), draws))
+            self._orders.send_nowait(Order(Work(spans, transfers, self._drafting.take_accepted()), draws))
         return bool(step or transfers)
+
+    def _drafts(self, step: Step) -> dict[Sequence, Draft]:
+        return self._drafting.propose(
+            {each: self._generations[each.number].draft_room(each) for each in step.decoders}
+        )
 
     def _finish_order(self, order: Order) -> None:
         self._tell_tokens()  # in case its OrderQueued was dropped
@@ -157,21 +170,31 @@ class Scheduler:
                 "read", request=reader.number, riders=decoders, ms=busy_ms, **vars(progress)
             )
         self._report()
-        sound = True
-        for sequence, draws, results in zip(drawing, order.draws, order.sampled, strict=True):
+        self._take_tokens(order, drawing)
+
+    def _take_tokens(self, order: Order, drawing: list[Sequence]) -> None:
+        sound, drafting = True, order.work.spans[0].drafts
+        for row, (sequence, draws, results) in enumerate(
+            zip(drawing, order.draws, order.sampled, strict=True)
+        ):
             sound &= all(results)
-            if (generation := self._generations.get(sequence.number)) and not generation.job.ended:
-                try:
-                    if not all(results):
-                        raise InternalError("the model's logits are not finite; its file may be damaged")
-                    if (
-                        generation.job.first_token_ms is None
-                        and draws[0].position >= generation.job.prompt_tokens
-                    ):
-                        self._first_token(generation)
-                    generation.take(sequence, draws, results, self.planner)
-                except RequestError as error:
-                    generation.job.fail(Failed(error.code, str(error)))
+            generation = self._generations.get(sequence.number)
+            if not (results and generation and not generation.job.ended and sequence in generation.branches):
+                continue
+            if drafting and row and drawing[row - 1] is sequence:
+                self._drafting.accept(sequence, row)
+            job = generation.job
+            try:
+                if not all(results):
+                    raise InternalError("the model's logits are not finite; its file may be damaged")
+                if job.first_token_ms is None and draws[0].position >= job.prompt_tokens:
+                    self._first_token(generation)
+                generation.take(sequence, draws, results, self.planner)
+            except RequestError as error:
+                job.fail(Failed(error.code, str(error)))
+        if drafting:
+            drafted, accepted = self._drafting.conclude()
+            self._timeline.record("drafts", tokens=drafted, accepted=accepted)
         if not sound:
             # Whatever made the logits go wrong may have gone into the cache too.
             self._drop_ended()

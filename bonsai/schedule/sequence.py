@@ -1,8 +1,10 @@
 """One request, as the planner sees it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from bonsai.cache.lease import Lease
+from bonsai.schedule.drafts import Drafter
 
 
 @dataclass(eq=False, kw_only=True)
@@ -13,6 +15,10 @@ class Sequence(Lease):
     fork: int = 0  # tells the sequences of one request apart
     paused: bool = False  # its next token depends on the others of its request
     patience_ms: float = 0.0  # how much longer its read may be passed over
+
+    @cached_property
+    def drafter(self) -> Drafter:
+        return Drafter(self.tokens)
 
     @property
     def urgency(self) -> tuple[bool, float, int]:

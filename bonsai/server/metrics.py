@@ -46,6 +46,8 @@ class Metrics(Collector):
 
         self._requests = counter("requests", "Requests that ended, or found the queue full", "outcome")
         self._tokens = counter("completion_tokens", "Tokens made for requests that have ended")
+        self._drafted = counter("drafted_tokens", "Tokens drafted")
+        self._accepted = counter("accepted_tokens", "Of those, found right")
         self._yields = counter("yields", "Times that a request gave way", "reason")
         self._first_tokens = histogram("first_token", "From a request's arrival to its first token")
         self._gaps = histogram("token_gap", "Between the steps that give a request its tokens")
@@ -69,6 +71,9 @@ class Metrics(Collector):
                 }:
                     self._gaps.observe((entry["at_ms"] - self._last_token_ms[request]) / 1000)
                     self._last_token_ms[request] = entry["at_ms"]
+            case "drafts":
+                self._drafted.inc(entry["tokens"])
+                self._accepted.inc(entry["accepted"])
             case "piece":
                 self._pieces.observe(entry["ms"] / 1000)
             case "yielded":

@@ -51,6 +51,10 @@ class ReplyText:
         """Not inside a character, nor inside or right after a call."""
         return not self._decoder.getstate()[0] and not self._held.strip()
 
+    @property
+    def may_reason(self) -> bool:
+        return self.channel == "reasoning" or self._opens is not None
+
     def push(self, token: int) -> list[Text | CallPart]:
         opens, self._opens = self._opens, None  # only a reply's first token can open its reasoning
         if token == opens or (token == self._closes and self.channel == "reasoning"):

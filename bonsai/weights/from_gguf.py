@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from bonsai.weights.draft_layer import with_draft_layer
 from bonsai.weights.gguf import read_gguf
 from bonsai.weights.metadata import Metadata
 from bonsai.weights.model import (
@@ -34,17 +35,19 @@ def model_from_gguf(path: Path) -> Model:
     architecture = metadata.choice("general.architecture", ("qwen35", "qwen3"))
     vocabulary = _vocabulary(metadata)
     shape = _shape(metadata.under(f"{architecture}."), architecture == "qwen35", len(vocabulary.tokens))
-    tensors = select_tensors(
-        path,
-        shape,
-        {name.replace("post_attention_norm", "ffn_norm"): each for name, each in file.tensors.items()},
-        {name: f"type id {type_id}" for name, type_id in file.unknown_types.items()},
-    )
+    unknown_types = {name: f"type id {type_id}" for name, type_id in file.unknown_types.items()}
+    found = {
+        name.replace("post_attention_norm", "ffn_norm"): tensor
+        for name, tensor in (file.tensors | file.four_bit).items()
+    }
+    tensors = select_tensors(path, shape, found, unknown_types)
     rotation = read_rotation(metadata, tensors)
     advice = _ROTATED_SAMPLING if rotation else _FIRST_27B_SAMPLING if shape.deltanet else _SMALL_SAMPLING
     sampling = _sampling(metadata.under("general.sampling."), advice)
     without_thinking = _ROTATED_SAMPLING_WITHOUT_THINKING if rotation else sampling
-    return Model(path, shape, tensors, vocabulary, sampling, without_thinking, rotation)
+    model = Model(path, shape, tensors, vocabulary, sampling, without_thinking, rotation)
+    drafts = metadata.integer(f"{architecture}.nextn_predict_layers", 0, least=0)
+    return with_draft_layer(model, found) if drafts else model
 
 
 def _shape(keys: Metadata, hybrid: bool, vocabulary: int) -> Shape:

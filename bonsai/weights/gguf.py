@@ -11,14 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bonsai.errors import ModelFileError
-from bonsai.weights.tensor import BF16, F16, F32, PTQ1_0, Q1_0, Q2_0_G64, Q2_0_G128, Packing, Tensor
+from bonsai.weights.tensor import BF16, F16, F32, PTQ1_0, Q1_0, Q2_0_G64, Q2_0_G128, Q4_0, Packing, Tensor
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _PACKINGS = {0: F32, 1: F16, 30: BF16, 41: Q1_0, 142: Q2_0_G128, 143: PTQ1_0}
-_EITHER_Q2_0 = 42
-# The unused layer of the -mtp files is Q4_0: we need its size, to notice a file cut off there.
-_SIZED_ONLY = {2: Packing("Q4_0", 32, 18)}
+_Q4_0, _EITHER_Q2_0 = 2, 42
 
 
 class _Entry(NamedTuple):
@@ -33,6 +31,7 @@ class GgufFile:
     metadata: dict[str, Any]
     tensors: dict[str, Tensor]
     unknown_types: dict[str, int]  # by tensor name: an error only if the model needs the tensor
+    four_bit: dict[str, Tensor]  # those of them that are Q4_0
 
 
 class _Cursor:
@@ -118,7 +117,7 @@ def _place_tensors(
         raise ModelFileError(path, "general.alignment is not a positive whole number")
     start = header_bytes + -header_bytes % alignment
     packings = _PACKINGS | {_EITHER_Q2_0: _q2_0_geometry(path, entries, alignment)}
-    result = GgufFile(metadata, {}, {})
+    result = GgufFile(metadata, {}, {}, {})
     end = start
     for entry in entries:
         if start + entry.offset < end:
@@ -128,8 +127,10 @@ def _place_tensors(
             result.tensors[entry.name] = Tensor(entry.name, path, end, entry.shape, packing)
         else:
             result.unknown_types[entry.name] = entry.type_id
-        if sized := packing or _SIZED_ONLY.get(entry.type_id):
-            end += sized.bytes_for(math.prod(entry.shape))
+        if entry.type_id == _Q4_0:
+            result.four_bit[entry.name] = Tensor(entry.name, path, end, entry.shape, packing := Q4_0)
+        if packing:
+            end += packing.bytes_for(math.prod(entry.shape))
     if end > file_bytes:
         raise ModelFileError(
             path, f"the file is cut off: it has {file_bytes:,} of {end:,} bytes; download it again"

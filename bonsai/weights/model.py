@@ -1,7 +1,7 @@
 """What the rest of the program knows of a model, whichever kind of file it came from."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +31,7 @@ class Attention:
     normed: bool  # queries and keys have a norm of their own
     gated: bool  # each query head is followed by an output gate
     yarn: Yarn | None = None
+    kv_bits: int = 16  # as keys and values are stored
 
     @property
     def sharing(self) -> int:
@@ -68,6 +69,11 @@ class Shape:
     epsilon: float
     attention: Attention
     deltanet: DeltaNet | None = None  # a dense model is the hybrid without it
+    draft_layer: bool = False  # one more attention layer, which guesses the tokens to come
+
+    @property
+    def draft_prefix(self) -> str:
+        return f"blk.{self.layers}."
 
     @property
     def recurrent(self) -> DeltaNet:
@@ -115,7 +121,7 @@ class SamplingDefaults:
 class Model:
     path: Path
     shape: Shape
-    tensors: dict[str, Tensor]  # those that `tensor_shapes` names, and OUTPUT unless it is tied
+    tensors: dict[str, Tensor]  # those of `tensor_shapes`, OUTPUT unless it is tied, and the draft layer's
     vocabulary: Vocabulary
     sampling: SamplingDefaults
     sampling_without_thinking: SamplingDefaults
@@ -128,42 +134,57 @@ class Model:
     def is_rotated(self, name: str) -> bool:
         return self.rotation is not None and name in self.rotation.names
 
+    def with_settings(self, kv_bits: int, draft_layer: bool) -> "Model":
+        shape = replace(
+            self.shape,
+            attention=replace(self.shape.attention, kv_bits=kv_bits),
+            draft_layer=draft_layer and self.shape.draft_layer,
+        )
+        dropped = () if shape.draft_layer else shape.draft_prefix
+        tensors = {name: tensor for name, tensor in self.tensors.items() if not name.startswith(dropped)}
+        return replace(self, shape=shape, tensors=tensors)
+
 
 def tensor_shapes(shape: Shape) -> Iterator[tuple[str, tuple[int, ...]]]:
     """Every tensor that a model must have, by its GGUF name."""
-    width, attention = shape.width, shape.attention
-    yield EMBEDDING, (shape.vocabulary, width)
-    yield "output_norm.weight", (width,)
+    yield EMBEDDING, (shape.vocabulary, shape.width)
+    yield "output_norm.weight", (shape.width,)
     for layer in range(shape.layers):
-        shapes: dict[str, tuple[int, ...]] = {
-            "attn_norm.weight": (width,),
-            "ffn_norm.weight": (width,),
-            "ffn_gate.weight": (shape.ffn_width, width),
-            "ffn_up.weight": (shape.ffn_width, width),
-            "ffn_down.weight": (width, shape.ffn_width),
+        for name, dims in layer_shapes(shape, shape.deltanet_at(layer)).items():
+            yield f"blk.{layer}.{name}", dims
+
+
+def layer_shapes(shape: Shape, delta: DeltaNet | None) -> dict[str, tuple[int, ...]]:
+    """Of a DeltaNet layer, or else of an attention layer."""
+    width, attention = shape.width, shape.attention
+    shapes: dict[str, tuple[int, ...]] = {
+        "attn_norm.weight": (width,),
+        "ffn_norm.weight": (width,),
+        "ffn_gate.weight": (shape.ffn_width, width),
+        "ffn_up.weight": (shape.ffn_width, width),
+        "ffn_down.weight": (width, shape.ffn_width),
+    }
+    if delta:
+        return shapes | {
+            "attn_qkv.weight": (delta.channels, width),
+            "attn_gate.weight": (delta.value_width, width),
+            "ssm_alpha.weight": (delta.value_heads, width),
+            "ssm_beta.weight": (delta.value_heads, width),
+            "ssm_conv1d.weight": (delta.channels, delta.taps),
+            "ssm_a": (delta.value_heads,),
+            "ssm_dt.bias": (delta.value_heads,),
+            "ssm_norm.weight": (delta.head_size,),
+            "ssm_out.weight": (width, delta.value_width),
         }
-        if delta := shape.deltanet_at(layer):
-            shapes |= {
-                "attn_qkv.weight": (delta.channels, width),
-                "attn_gate.weight": (delta.value_width, width),
-                "ssm_alpha.weight": (delta.value_heads, width),
-                "ssm_beta.weight": (delta.value_heads, width),
-                "ssm_conv1d.weight": (delta.channels, delta.taps),
-                "ssm_a": (delta.value_heads,),
-                "ssm_dt.bias": (delta.value_heads,),
-                "ssm_norm.weight": (delta.head_size,),
-                "ssm_out.weight": (width, delta.value_width),
-            }
-        else:
-            shapes |= {
-                "attn_q.weight": (attention.heads * attention.query_step, width),
-                "attn_k.weight": (attention.kv_heads * attention.head_size, width),
-                "attn_v.weight": (attention.kv_heads * attention.head_size, width),
-                "attn_output.weight": (width, attention.heads * attention.head_size),
-            }
-            if attention.normed:
-                shapes["attn_q_norm.weight"] = shapes["attn_k_norm.weight"] = (attention.head_size,)
-        yield from ((f"blk.{layer}.{name}", dims) for name, dims in shapes.items())
+    shapes |= {
+        "attn_q.weight": (attention.heads * attention.query_step, width),
+        "attn_k.weight": (attention.kv_heads * attention.head_size, width),
+        "attn_v.weight": (attention.kv_heads * attention.head_size, width),
+        "attn_output.weight": (width, attention.heads * attention.head_size),
+    }
+    if attention.normed:
+        shapes["attn_q_norm.weight"] = shapes["attn_k_norm.weight"] = (attention.head_size,)
+    return shapes
 
 
 def is_matrix(name: str, dims: tuple[int, ...]) -> bool:

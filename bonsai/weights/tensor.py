@@ -31,6 +31,7 @@ Q1_0 = Packing("Q1_0", 128, 18)
 Q2_0_G64 = Packing("Q2_0_G64", 64, 18)
 Q2_0_G128 = Packing("Q2_0_G128", 128, 34)  # also published as PQ2_0
 PTQ1_0 = Packing("PTQ1_0", 128, 28)
+Q4_0 = Packing("Q4_0", 32, 18)  # only in a draft layer
 
 
 @dataclass(frozen=True)

@@ -35,18 +35,21 @@ kernel WORK_GROUP(PAGE * SHARING) void attend(global const Step *step, global co
             float2 dots[ROWS];
             EACH_ROW dots[r] = 0.0f;
             _Pragma("unroll 2") for (int i = 0; i < HEAD / 8; i++) {
-                float8 key = vloada_half8(lane, (global const half *)page->keys[i]);
+                float8 key = LOAD_KV(8, lane, page->keys[i]);
                 EACH_ROW {
                     float8 query = queries[team][r][i];
                     dots[r] = fma(key.s23, query.s23, fma(key.s01, query.s01, dots[r]));
                     dots[r] = fma(key.s67, query.s67, fma(key.s45, query.s45, dots[r]));
                 }
             }
-            float score[ROWS];
+            float score[ROWS], scale = 1.0f / sqrt((float)HEAD);
+#if KV_CODED
+            scale *= page->key_scales[lane];
+#endif
             EACH_ROW {
                 // The rest of the page holds later tokens, or whatever its last owner left.
                 bool seen = start + lane <= row.position + r;
-                score[r] = seen ? (dots[r].x + dots[r].y) * (1.0f / sqrt((float)HEAD)) : -INFINITY;
+                score[r] = seen ? (dots[r].x + dots[r].y) * scale : -INFINITY;
                 ((local float *)scores[team][r])[lane] = score[r];
             }
             MEET();
@@ -59,7 +62,10 @@ kernel WORK_GROUP(PAGE * SHARING) void attend(global const Step *step, global co
             }
             MEET();
             _Pragma("unroll 2") for (int token = 0; token < min(PAGE, end - start); token++) {
-                Dims value = JOIN(vloada_half, DIMS)(lane, (global const half *)page->values[token]);
+                Dims value = LOAD_KV(DIMS, lane, page->values[token]);
+#if KV_CODED
+                value *= page->value_scales[token];
+#endif
                 EACH_ROW {
                     float share = shares[team][token][r];
                     sums[r] = fma(value, (Dims)share, sums[r]);

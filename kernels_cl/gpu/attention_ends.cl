@@ -2,6 +2,37 @@
 
 #define ITEMS (HEAD / 4)
 
+// The Hadamard transform of the work-group's head, if codes are stored.
+INLINE float4 turned(float4 own, local float4 *shared) {
+    if (KV_CODED) own = hadamard_within(own, HEAD);
+    for (int gap = 1; KV_CODED && gap < ITEMS; gap *= 2) {
+        MEET();
+        shared[ITEM] = own;
+        MEET();
+        own = fma(own, (float4)(ITEM & gap ? -1.0f : 1.0f), shared[ITEM ^ gap]);
+    }
+    return own;
+}
+
+#if KV_CODED
+// The head's largest size. Compared as integers, a NaN is the largest, and so reaches the logits.
+INLINE float largest_size(float4 own, local int4 *shared) {
+    MEET();
+    shared[ITEM] = as_int4(own) & 0x7fffffff;
+    MEET();
+    int4 sizes = 0;
+    for (int i = 0; i < ITEMS; i++) sizes = max(sizes, shared[i]);
+    return as_float(max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)));
+}
+
+INLINE void store_codes(float4 own, float largest, int index, global uchar *to, global float *scale) {
+    int4 codes = as_int4(fma(own, (float4)kv_inverse(largest), (float4)KV_MIDDLE) + ROUNDER) & 0xff;
+    if (KV_BITS == 8) ((global uchar4 *)to)[index] = convert_uchar4(codes);
+    else ((global uchar2 *)to)[index] = convert_uchar2(codes.even | codes.odd << 4);
+    if (ITEM == 0) *scale = largest / KV_MIDDLE;
+}
+#endif
+
 // A work-group readies one head of one row: norm, if the model has one, then RoPE. A query stays in
 // place; a key goes into the page, with its value. `query_step` is the distance between query heads.
 kernel WORK_GROUP(ITEMS) void store_kv(global const Step *step, global float *projected, int stride,
@@ -28,14 +59,24 @@ kernel WORK_GROUP(ITEMS) void store_kv(global const Step *step, global float *pr
             values.each[j] = fma(values.each[j], angle.x, partner * angle.y);
         }
     }
+    float4 head = turned(values.all, shared);
+    float4 value = turned(QUAD(projected + value_column + kv_head * HEAD), shared);
+#if KV_CODED
+    float largest = largest_size(head, (local int4 *)shared), largest_value = largest_size(value, (local int4 *)shared);
+#endif
     if (is_key) {
         Row row = step_row(step, index);
         global Page *page = pages + step_page(step, row, row.position / PAGE) * kv_heads + kv_head;
-        int token = row.position % PAGE;
-        vstore_half4_rte(values.all, ITEM % 2, (global half *)page->keys[ITEM / 2][token]);
-        vstore_half4_rte(QUAD(projected + value_column + kv_head * HEAD), ITEM, (global half *)page->values[token]);
+        int token = row.position % PAGE, in_keys = 2 * token + ITEM % 2;
+#if KV_CODED
+        store_codes(head, largest, in_keys, page->keys[ITEM / 2], page->key_scales + token);
+        store_codes(value, largest_value, ITEM, page->values[token], page->value_scales + token);
+#else
+        vstore_half4_rte(head, in_keys, (global half *)page->keys[ITEM / 2]);
+        vstore_half4_rte(value, ITEM, (global half *)page->values[token]);
+#endif
     } else {
-        QUAD(own) = values.all;
+        QUAD(own) = head;
     }
 }
 
@@ -59,7 +100,11 @@ kernel WORK_GROUP(FEEDERS) void merge_heads(global const Step *step, global cons
             sum = fma(QUAD(other->weighted + within), (float4)factors.y, sum * factors.x);
         }
         own[pass] = sum / total;
-        if (query_step > HEAD) own[pass] *= sigmoid(QUAD(projected + index * stride + head * query_step + HEAD + within));
+    }
+    if (KV_CODED) hadamard(own, HEAD, shared);
+    EACH_PASS if (query_step > HEAD) {
+        int head = min(OWN_COLUMN / HEAD, heads - 1);
+        own[pass] *= sigmoid(QUAD(projected + index * stride + head * query_step + HEAD + OWN_COLUMN % HEAD));
     }
     FEED(heads * HEAD);
 }

@@ -22,7 +22,7 @@ kernel WORK_GROUP(BATCH * HEAD_QUADS) void convolve(global const Step *step, glo
         UNROLL for (int tap = 0; tap < TAPS; tap++)
             sum = fma(QUAD(taps + tap * channels + channel), INPUT(row + tap - (TAPS - 1)), sum);
     }
-    if (row < TAPS - 1) remembered = INPUT(span.rows + row - (TAPS - 1));
+    if (row < TAPS - 1) remembered = INPUT(span.certain + row - (TAPS - 1));
     barrier(CLK_GLOBAL_MEM_FENCE);
     if (row < TAPS - 1) QUAD(history + (row - (TAPS - 1)) * channels) = remembered;
     sum = silu4(sum);
@@ -43,7 +43,7 @@ kernel WORK_GROUP(STATE_COLUMNS * PARTS) void recur(global const Step *step, glo
                                                     int alpha_column, int beta_column,
                                                     global const float *decay_rates,
                                                     global const float *alpha_biases, global float4 *state,
-                                                    global float *recalled) {
+                                                    global float *unused_trial, global float *recalled) {
     local float4 queries[BATCH][HEAD_QUADS], keys[BATCH][HEAD_QUADS];
     local float values[BATCH][STATE_COLUMNS], decays[BATCH], betas[BATCH], overlaps[BATCH];
     local float2 dots[2][PARTS][STATE_COLUMNS];
@@ -89,13 +89,13 @@ kernel WORK_GROUP(STATE_COLUMNS * PARTS) void recur(global const Step *step, glo
             UNROLL for (int p = 0; p < PARTS; p++) both += dots[t % 2][p][column];
             float decay = decays[t], change = fma(both.x, -decay, values[t][column]) * betas[t];
             EACH_QUAD cells[i] = fma(key[i], (float4)change, cells[i] * decay);
+            if (done + t + 1 == span.certain) EACH_QUAD state[i * STATE_COLUMNS * PARTS] = cells[i];
             if (part == 0)
                 recalled[(first + t) * columns + first_column + column] =
                     fma(change, overlaps[t], both.y * decay) * (1.0f / sqrt((float)HEAD));
         }
         MEET();
     }
-    EACH_QUAD state[i * STATE_COLUMNS * PARTS] = cells[i];
 }
 
 // Norms and gates each head of a row. Heads are tiled over the key heads; with `groups` above 1

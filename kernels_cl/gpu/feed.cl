@@ -12,13 +12,15 @@
     int rotation, global const float *signs, global float *rotated, global int *blocks
 #define FEED(width) feed(own, width, rotation, signs, blocks, shared)
 
+INLINE float4 hadamard_within(float4 v, int size) {
+    v *= 1.0f / sqrt((float)size);
+    v = fma(v, (float4)(1, -1, 1, -1), v.s1032);
+    return fma(v, (float4)(1, 1, -1, -1), v.s2301);
+}
+
 // The normalised Walsh-Hadamard transform of each `size` values; a size of 0 leaves them.
 INLINE void hadamard(float4 own[PASSES], int size, local float4 *shared) {
-    EACH_PASS if (size) {
-        float4 v = own[pass] * (1.0f / sqrt((float)size));
-        v = fma(v, (float4)(1, -1, 1, -1), v.s1032);
-        own[pass] = fma(v, (float4)(1, 1, -1, -1), v.s2301);
-    }
+    EACH_PASS if (size) own[pass] = hadamard_within(own[pass], size);
     for (int gap = 1; gap < size / 4; gap *= 2) {
         EACH_PASS shared[OWN_QUAD] = own[pass];
         MEET();

@@ -6,11 +6,27 @@
 // later; so does a step's first span, its read, up to MEDIUM_SPAN. A longer one has rows enough to
 // fill the device, and folds each split as it is made.
 
-// One KV head of one page, in halves. Neighbouring work-items read neighbouring 16 bytes of both.
+// One KV head of one page. Neighbouring work-items read neighbouring bytes of both keys and values.
 typedef struct {
-    ushort keys[HEAD / 8][PAGE][8];
-    ushort values[PAGE][HEAD];
+    uchar keys[HEAD / 8][PAGE * KV_BITS];
+    uchar values[PAGE][KV_BYTES(HEAD)];
+#if KV_CODED
+    float key_scales[PAGE], value_scales[PAGE];
+#endif
 } Page;
+
+// The `index`-th run of `count` stored values, before their scale.
+#if KV_BITS == 16
+#define LOAD_KV(count, index, from) JOIN(vloada_half, count)(index, (global const half *)(from))
+#elif KV_BITS == 8
+#define LOAD_KV(count, index, from) \
+    (JOIN(convert_float, count)(((global const JOIN(uchar, count) *)(from))[index]) - KV_MIDDLE)
+#else
+#define NIBBLES2(index, from) (uint2)((global const uchar *)(from))[index] >> (uint2)(0, 4)
+#define NIBBLES4(index, from) (uint4)((global const ushort *)(from))[index] >> (uint4)(0, 4, 8, 12)
+#define NIBBLES8(index, from) (uint8)((global const uint *)(from))[index] >> (uint8)(0, 4, 8, 12, 16, 20, 24, 28)
+#define LOAD_KV(count, index, from) (JOIN(convert_float, count)(JOIN(NIBBLES, count)(index, from) & 15u) - KV_MIDDLE)
+#endif
 
 // A softmax under way: its sums are all relative to the largest score so far.
 typedef struct {

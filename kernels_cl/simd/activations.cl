@@ -38,14 +38,18 @@ INLINE void hadamard(global float *values, int width, int size) {
     }
 }
 
-INLINE void quantize_block(global const float *values, global Block *block) {
-    // Compared as integers, a NaN is the largest, and so reaches the logits.
-    ints magnitudes = 0;
-    UNROLL for (int i = 0; i < BLOCK; i += LANES) {
-        ints magnitude = as_ints(AT(values + i)) & 0x7fffffff;
-        magnitudes = LARGER(magnitude, magnitudes);
+// Compared as integers, a NaN is the largest, and so reaches the logits.
+INLINE float largest_size(global const float *values, const int count) {
+    ints sizes = 0;
+    UNROLL for (int i = 0; i < count; i += LANES) {
+        ints size = as_ints(AT(values + i)) & 0x7fffffff;
+        sizes = LARGER(size, sizes);
     }
-    float largest = as_float(max_ints(magnitudes));
+    return as_float(max_ints(sizes));
+}
+
+INLINE void quantize_block(global const float *values, global Block *block) {
+    float largest = largest_size(values, BLOCK);
     float inverse = largest > 1e-30f ? 127.0f / largest : 0.0f;
     ints sum = 0;
     UNROLL for (int i = 0; i < BLOCK; i += LANES) {

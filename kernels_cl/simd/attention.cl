@@ -4,11 +4,67 @@
 // Split s reduces pages s, s + SPLITS, ... in order, and the splits merge in order. So the sums
 // depend on absolute positions alone, and the scratch memory not at all on the context's length.
 
-// One KV head of one page, in halves. Keys are transposed, so a vector of scores is many tokens.
+// One KV head of one page. Keys are transposed, so a vector of scores is many tokens. At 4 bits a byte
+// holds two neighbouring channels of a key, or two channels of a value that lie a vector apart.
 typedef struct {
+#if KV_CODED
+    uchar keys[KV_BYTES(HEAD)][PAGE];
+    uchar values[PAGE][KV_BYTES(HEAD)];
+    float key_scales[PAGE], value_scales[PAGE];
+#else
     ushort keys[HEAD][PAGE];
     ushort values[PAGE][HEAD];
+#endif
 } Page;
+
+#if KV_CODED
+
+#define IN_A_BYTE (8 / KV_BITS)
+INLINE floats load_codes(global const uchar *from, int part) {
+    ints codes = WIDE(convert_int)(*(global const WIDE(uchar) *)from);
+    return to_floats(KV_BITS == 8 ? codes : part ? codes >> 4 : codes & 15) - KV_MIDDLE;
+}
+#define KEYS(page, channel, first_token) \
+    load_codes((page)->keys[(uint)(channel) / IN_A_BYTE] + (first_token), (uint)(channel) % IN_A_BYTE)
+#define VALUES(page, token, first_channel, v) \
+    load_codes((page)->values[token] + (uint)(first_channel) / IN_A_BYTE + (v) / IN_A_BYTE * LANES, v)
+
+// Turns a head, leaves its codes in its place, and returns their scale.
+INLINE float encode_head(global float *head) {
+    hadamard(head, HEAD, KV_TURN);
+    float largest = largest_size(head, HEAD);
+    for (int i = 0; i < HEAD; i += LANES)
+        *(global ints *)(head + i) =
+            as_ints(fma(AT(head + i), (floats)kv_inverse(largest), (floats)KV_MIDDLE) + ROUNDER) & 0xff;
+    return largest / KV_MIDDLE;
+}
+
+INLINE void store_token(global Page *page, int token, global float *key, global float *value) {
+    page->key_scales[token] = encode_head(key);
+    page->value_scales[token] = encode_head(value);
+    global const int *keys = (global const int *)key, *values = (global const int *)value;
+    for (int i = 0; i < KV_BYTES(HEAD); i++) {
+        int low = i + i / LANES * LANES;
+        page->keys[i][token] = KV_BITS == 8 ? keys[i] : keys[2 * i] | keys[2 * i + 1] << 4;
+        page->values[token][i] = KV_BITS == 8 ? values[i] : values[low] | values[low + LANES] << 4;
+    }
+}
+
+#else
+
+#define KEYS(page, channel, first_token) load_halves((page)->keys[channel] + (first_token))
+#define VALUES(page, token, first_channel, v) load_halves((page)->values[token] + (first_channel) + (v) * LANES)
+
+INLINE void store_token(global Page *page, int token, global float *key, global float *value) {
+    for (int i = 0; i < HEAD / 8; i++) {
+        ushort halves[8] __attribute__((aligned(16)));
+        vstore_half8_rte(vload8(i, key), 0, (half *)halves);
+        for (int j = 0; j < 8; j++) page->keys[8 * i + j][token] = halves[j];
+        vstore_half8_rte(vload8(i, value), i, (global half *)page->values[token]);
+    }
+}
+
+#endif
 
 // A softmax under way: its sums are all relative to the largest score so far.
 typedef struct {
@@ -39,21 +95,16 @@ kernel void store_kv(global const Step *step, global float *projected, int strid
     size_t index = get_global_id(0), kv_head = get_global_id(1), kv_heads = get_global_size(1);
     projected += index * stride;
     angles += index * pairs;
-    for (int q = 0; q < SHARING; q++)
-        position_head(projected + (kv_head * SHARING + q) * query_step, query_norm, epsilon, angles, pairs);
-    global float *key = projected + key_column + kv_head * HEAD;
-    global const float *value = projected + value_column + kv_head * HEAD;
-    position_head(key, key_norm, epsilon, angles, pairs);
-
-    Row row = step_row(step, index);
-    global Page *page = pages + step_page(step, row, row.position / PAGE) * kv_heads + kv_head;
-    int token = row.position % PAGE;
-    for (int i = 0; i < HEAD / 8; i++) {
-        ushort halves[8] __attribute__((aligned(16)));
-        vstore_half8_rte(vload8(i, key), 0, (half *)halves);
-        for (int j = 0; j < 8; j++) page->keys[8 * i + j][token] = halves[j];
-        vstore_half8_rte(vload8(i, value), i, (global half *)page->values[token]);
+    for (int q = 0; q < SHARING; q++) {
+        global float *query = projected + (kv_head * SHARING + q) * query_step;
+        position_head(query, query_norm, epsilon, angles, pairs);
+        if (KV_CODED) hadamard(query, HEAD, KV_TURN);
     }
+    global float *key = projected + key_column + kv_head * HEAD;
+    position_head(key, key_norm, epsilon, angles, pairs);
+    Row row = step_row(step, index);
+    store_token(pages + step_page(step, row, row.position / PAGE) * kv_heads + kv_head, row.position % PAGE,
+                key, projected + value_column + kv_head * HEAD);
 }
 
 #define EACH_QUERY UNROLL for (int q = 0; q < SHARING; q++)
@@ -67,11 +118,16 @@ INLINE void attend_page(global const Page *page, int tokens, global const float 
     floats sums[SHARING][2];
     for (int vector = 0; vector < PAGE_VECTORS; vector += 2) {
         EACH_QUERY BOTH sums[q][v] = 0.0f;
-        for (int i = 0; i < HEAD; i++) {
-            floats keys[2];
-            BOTH keys[v] = load_halves(page->keys[i] + (vector + v) * LANES);
-            EACH_QUERY BOTH sums[q][v] = fma(keys[v], (floats)queries[q * query_step + i], sums[q][v]);
+        for (int pair = 0; pair < HEAD; pair += 2) {
+            UNROLL for (int i = 0; i < 2; i++) {
+                floats keys[2];
+                BOTH keys[v] = KEYS(page, pair | i, (vector + v) * LANES);
+                EACH_QUERY BOTH sums[q][v] = fma(keys[v], (floats)queries[q * query_step + pair + i], sums[q][v]);
+            }
         }
+#if KV_CODED
+        EACH_QUERY BOTH sums[q][v] *= AT(page->key_scales + (vector + v) * LANES);
+#endif
         // The rest of the page holds later tokens, or whatever its last owner left.
         EACH_QUERY BOTH scores[q].vectors[vector + v] = LANE_INDEXES + (vector + v) * LANES < tokens
             ? sums[q][v] * (1.0f / sqrt((float)HEAD)) : (floats)-INFINITY;
@@ -87,13 +143,16 @@ INLINE void attend_page(global const Page *page, int tokens, global const float 
         fades[q] = exponential((floats)(partials[q].largest - largest)).s0;
         partials[q].largest = largest;
         partials[q].total = fma(partials[q].total, fades[q], sum_floats(total));
+#if KV_CODED
+        UNROLL for (int v = 0; v < PAGE_VECTORS; v++) vectors[v] *= AT(page->value_scales + v * LANES);
+#endif
     }
 
     for (int i = 0; i < HEAD; i += 2 * LANES) {
         EACH_QUERY BOTH sums[q][v] = AT(partials[q].weighted + i + v * LANES) * fades[q];
         for (int token = 0; token < tokens; token++) {
             floats values[2];
-            BOTH values[v] = load_halves(page->values[token] + i + v * LANES);
+            BOTH values[v] = VALUES(page, token, i, v);
             EACH_QUERY BOTH sums[q][v] = fma(values[v], (floats)scores[q].each[token], sums[q][v]);
         }
         EACH_QUERY BOTH AT(partials[q].weighted + i + v * LANES) = sums[q][v];
@@ -143,13 +202,15 @@ kernel void merge_heads(global const Step *step, global const Partial *partials,
             shares[s] = exponential((floats)(own[s * heads].largest - largest)).s0;
             total = fma(shares[s], own[s * heads].total, total);
         }
-        global const float *gate = projected + index * stride + head * query_step + HEAD;
+        global float *to = merged + head * HEAD;
         for (int i = 0; i < HEAD; i += LANES) {
             floats sum = 0.0f;
             for (int s = 0; s < splits; s++) sum = fma(AT(own[s * heads].weighted + i), (floats)shares[s], sum);
-            sum /= total;
-            AT(merged + head * HEAD + i) = query_step > HEAD ? sum * sigmoid(AT(gate + i)) : sum;
+            AT(to + i) = sum / total;
         }
+        if (KV_CODED) hadamard(to, HEAD, KV_TURN);
+        global const float *gate = projected + index * stride + head * query_step + HEAD;
+        for (int i = 0; query_step > HEAD && i < HEAD; i += LANES) AT(to + i) *= sigmoid(AT(gate + i));
     }
     feed(merged, heads * HEAD, FEED_ARGUMENTS);
 }

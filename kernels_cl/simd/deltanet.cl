@@ -12,18 +12,14 @@ kernel void convolve(global const Step *step, global const float *projected, int
     bool fresh = step_row(step, span.first_row).position == 0;
     projected += (size_t)span.first_row * stride + head * HEAD;
     mixed += (size_t)span.first_row * channels + head * HEAD;
-    history += (size_t)span.slot * (TAPS - 1) * channels + head * HEAD;
+    history += ((size_t)span.slot + 1) * (TAPS - 1) * channels + head * HEAD;  // as rows before 0
     taps += head * HEAD;
-    for (int row = 0; row < span.rows; row++, projected += stride, mixed += channels) {
+#define INPUT(at) ((at) >= 0 ? AT(projected + (at) * stride + i) : fresh ? (floats)0.0f : AT(history + (at) * channels + i))
+    for (int row = 0; row < span.rows; row++, mixed += channels) {
         for (int i = 0; i < HEAD; i += LANES) {
             floats sum = 0.0f;
-            UNROLL for (int tap = 0; tap < TAPS; tap++) {
-                floats input = tap == TAPS - 1     ? AT(projected + i)
-                               : fresh && row == 0 ? (floats)0.0f
-                                                   : AT(history + tap * channels + i);
-                sum = fma(AT(taps + tap * channels + i), input, sum);
-                if (tap) AT(history + (tap - 1) * channels + i) = input;
-            }
+            UNROLL for (int tap = 0; tap < TAPS; tap++)
+                sum = fma(AT(taps + tap * channels + i), INPUT(row + tap - (TAPS - 1)), sum);
             AT(mixed + i) = silu(sum);
         }
         if (head < 2 * key_heads) {
@@ -31,17 +27,19 @@ kernel void convolve(global const Step *step, global const float *projected, int
             for (int i = 0; i < HEAD; i += LANES) AT(mixed + i) *= factor;
         }
     }
+    for (int back = 1 - TAPS; back < 0; back++)
+        for (int i = 0; i < HEAD; i += LANES) AT(history + back * channels + i) = INPUT(span.certain + back);
 }
 
 #define COLUMN_VECTORS (STATE_COLUMNS / LANES)
 #define EACH_COLUMN UNROLL for (int c = 0; c < COLUMN_VECTORS; c++)
 
 // The recurrence, token by token. A head's state is [key][value]; its value columns never meet,
-// so a work-item owns STATE_COLUMNS of them, stored together, for a whole span.
+// so a work-item owns STATE_COLUMNS of them, stored together, for a whole span. Drafts go on in `trial`.
 kernel void recur(global const Step *step, global const float *mixed, int key_heads,
                   global const float *projected, int stride, int alpha_column, int beta_column,
                   global const float *decay_rates, global const float *alpha_biases,
-                  global floats *state, global float *recalled) {
+                  global floats *state, global floats *trial, global float *recalled) {
     int column = get_global_id(0) * STATE_COLUMNS, columns = get_global_size(0) * STATE_COLUMNS;
     int head = column / HEAD;
     Span span = step_span(step, get_global_id(1));
@@ -58,6 +56,8 @@ kernel void recur(global const Step *step, global const float *mixed, int key_he
         float decay = exp(decay_rates[head] * (alpha > 20.0f ? alpha : log1p(exp(alpha))));
         float beta = 1.0f / (1.0f + exp(-projected[row * stride + beta_column + head]));
 
+        global floats *next = row < span.first_row + span.certain ? state
+                              : trial + (get_global_id(1) * columns + column) * HEAD / LANES;
         floats change[COLUMN_VECTORS], answer[COLUMN_VECTORS];
         EACH_COLUMN change[c] = answer[c] = 0.0f;
         for (int k = 0; k < HEAD; k++) {
@@ -68,10 +68,11 @@ kernel void recur(global const Step *step, global const float *mixed, int key_he
             float key_k = key[k], query_k = query[k];
             EACH_COLUMN {
                 floats cell = fma(change[c], (floats)key_k, state[k * COLUMN_VECTORS + c] * decay);
-                state[k * COLUMN_VECTORS + c] = cell;
+                next[k * COLUMN_VECTORS + c] = cell;
                 answer[c] = fma(cell, (floats)query_k, answer[c]);
             }
         }
+        state = next;
         float scale = 1.0f / sqrt((float)HEAD);
         EACH_COLUMN AT(recalled + row * columns + column + c * LANES) = answer[c] * scale;
     }

@@ -113,7 +113,7 @@ def test_every_packing_gives_the_same_bits(kernels, packings, fields, model_of):
         assert np.array_equal(all_logits(forward_of(model, kernels), PROMPT[:40]), expected)
 
 
-def test_the_mtp_layer_is_ignored(model_of):
+def test_the_draft_layer_changes_no_logit(model_of):
     plain, with_mtp = (all_logits(forward_of(model_of(mtp=mtp)), PROMPT[:8]) for mtp in (False, True))
     assert np.array_equal(plain, with_mtp)
 

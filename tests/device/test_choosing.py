@@ -82,8 +82,8 @@ def test_a_token_of_the_27b_takes_at_most_700_launches(kernels):
     plan = plan_memory(model, [Room(1 << 40, 1 << 40, kernels)], context=8, slots=1, parking=0, chunk=1)
     first, last = (Graph(MagicMock(kernels=kernels), model, plan, range(n, n + 1), int) for n in (0, 1))
     delta, rest = (
-        sum(len(list(launch(Counts(1, 1, 1, 1, 1, False)))) for launch in launches)
-        for launches in (first.trunk[1:], [*last.trunk, *last.head, last.pick_likeliest])
+        sum(len(list(each.launch(Counts(1, 1, 1, 1, 1, False)))) for each in operations)
+        for operations in (first.trunk[1:], [*last.trunk, *last.head, *last.pick])
     )
     once = 6  # embed, gather, norm, the output product and two to pick
     assert 48 * delta + 16 * (rest - once) + once <= 700

@@ -17,12 +17,19 @@ SETTINGS = st.fixed_dictionaries(
         "piece_tokens": st.sampled_from([None, 0, 100]),
         "share": st.sampled_from([0, 0.5, 3]),
         "concurrent_read": st.booleans(),
+        "max_draft": st.sampled_from([7, 2, 0]),
+        "letters": st.sampled_from([2, 1, 26]),
         "lead_in": st.booleans(),
     }
 )
 FIELDS = st.fixed_dictionaries(
     {"max_tokens": st.integers(1, 70)},
-    optional={"offline": st.booleans(), "slo_ms": st.integers(0, 900), "timeout_ms": st.integers(1, 5000)},
+    optional={
+        "n": st.integers(1, 3),
+        "offline": st.booleans(),
+        "slo_ms": st.integers(0, 900),
+        "timeout_ms": st.integers(1, 5000),
+    },
 )
 CACHES = st.fixed_dictionaries(
     {
@@ -87,8 +94,9 @@ def test_each_request_ends_once_with_its_own_text_and_nothing_leaks(
                 assert client.of(Done) + client.of(Failed) == [client.events[-1][1]]
                 allowed = {"length": True, "cancelled": cancel_ms is not None, "internal": fault_ms}
                 assert (allowed | {"timeout": "timeout_ms" in fields})[client.job.outcome]
-                length = fields["max_tokens"] if client.job.outcome == "length" else len(client.text)
-                assert client.text == reply_to(client.prompt, length)
+                for text in map(client.text_of, range(fields.get("n", 1))):
+                    length = fields["max_tokens"] if client.job.outcome == "length" else len(text)
+                    assert text == reply_to(client.prompt, length, config["letters"])
             assert not world.engine.failure or "no answer" in world.engine.failure.message
             if not fault_ms:
                 world.assert_nothing_is_held()

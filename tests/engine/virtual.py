@@ -16,6 +16,7 @@ from bonsai.engine.engine import open_engine
 from bonsai.engine.events import Token
 from bonsai.engine.job import now_ms
 from bonsai.engine.request import Request
+from bonsai.schedule.drafts import DraftCosts
 
 VOCABULARY = 397
 PAGE_BYTES, STATE_BYTES = 8 * PAGE, 16
@@ -26,14 +27,14 @@ def digests(tokens, digest=0):
     return [digest := (digest * 1_000_003 + token + 1) % 2_147_483_647 for token in tokens]
 
 
-def letter_after(digest):
-    return ord("a") + digest % 26
+def letter_after(digest, letters=26):
+    return ord("a") + digest % letters
 
 
-def reply_to(prompt, length):
+def reply_to(prompt, length, letters=26):
     reply, digest = [], digests(prompt)[-1]
     for _ in range(length):
-        reply.append(letter_after(digest))
+        reply.append(letter_after(digest, letters))
         [digest] = digests(reply[-1:], digest)
     return bytes(reply).decode()
 
@@ -41,23 +42,32 @@ def reply_to(prompt, length):
 class VirtualDevice:
     """Pages hold each position's digest, and a state the last of them and their sum, so a mix-up shows."""
 
-    def __init__(self, plan, step_ms, row_ms, is_last):
+    def __init__(self, plan, step_ms, row_ms, is_last, letters):
         self.plan, self.step_ms, self.row_ms, self.is_last = plan, step_ms, row_ms, is_last
         self.states, self.pages = np.zeros((plan.states, 2), np.int64), np.zeros((plan.pages, PAGE), np.int64)
+        self.letters = letters  # that replies are made of; with few, drafts are often right
+        self.drafted = []  # the digests of the last step with drafts
         self.rows = 0
         self.fault = None  # awaited at the next step
 
     def begin(self, work):
+        for slot, first_row, rows in work.accepted:
+            accepted = self.drafted[first_row : first_row + rows]
+            self.states[slot] = accepted[-1], self.states[slot, 1] + sum(accepted)
         for transfer in work.transfers:
-            for table, index in zip((self.pages, self.states), transfer.place, strict=True):
-                if index is not None:
+            for kind, (table, index) in enumerate(
+                zip((self.pages, self.states), transfer.place, strict=True)
+            ):
+                if index is not None and transfer.source:
+                    table[index] = table[transfer.source[kind]]
+                elif index is not None:
                     part = transfer.data[transfer.copied :].view(np.int64)[: table.shape[1]]
                     np.copyto(*(part, table[index]) if transfer.saving else (table[index], part))
                     transfer.copied += part.nbytes
         self.rows += sum(len(span.tokens) for span in work.spans)
 
     def finish(self, work):
-        logits = []
+        logits, drafted = [], []
         for span in work.spans:
             encode_step(work.spans, self.plan, VOCABULARY)
             digest, total = self.states[span.slot].tolist() if span.position else (0, 0)
@@ -65,8 +75,12 @@ class VirtualDevice:
             new = digests(span.tokens, digest)
             for position, digest in enumerate(new, span.position):
                 self.pages[span.pages[position // PAGE], position % PAGE] = digest
-            self.states[span.slot] = digest, total + sum(new)
-            logits += [np.float32(np.arange(VOCABULARY) == letter_after(digest))] * span.outputs
+            certain = new[:1] if span.drafts else new
+            self.states[span.slot] = certain[-1], total + sum(certain)
+            drafted += new if span.drafts else []
+            for digest in new[len(new) - span.outputs :]:
+                logits.append(np.float32(np.arange(VOCABULARY) == letter_after(digest, self.letters)))
+        self.drafted = drafted or self.drafted
         work.logits = logits if self.is_last else []
 
     async def take_time(self, work):
@@ -99,7 +113,10 @@ class Client:
 
     @property
     def text(self):
-        return "".join(token.text for token in self.of(Token))
+        return self.text_of(0)
+
+    def text_of(self, index):
+        return "".join(token.text for token in self.of(Token) if token.index == index)
 
 
 class World:
@@ -142,19 +159,26 @@ async def _inline(function, *arguments, **options):
 
 
 @asynccontextmanager
-async def virtual_world(loaded, slots=4, pages=1000, step_ms=10, row_ms=1, cache=None, stages=1, **settings):
+async def virtual_world(
+    loaded, slots=4, pages=1000, step_ms=10, row_ms=1, cache=None, stages=1, letters=26, **settings
+):
     """By default a decoded token takes 11 ms, and a chunk of 90 takes 100."""
     assert isinstance(trio.lowlevel.current_clock(), trio.testing.MockClock), "add the autojump_clock fixture"
-    config = loaded.config.model_copy(update={"chunk": 90} | settings)
+    config = loaded.config.model_copy(update={"chunk": 90, "max_draft": 0} | settings)
     states, context = slots + config.parking, min(8192, pages * PAGE)
     plan = replace(
         loaded.plan, slots=slots, states=states, pages=pages, context=context, step_rows=config.chunk + states
     )
     plan = replace(plan, layers=(range(1),) * stages)
-    devices = [VirtualDevice(plan, step_ms / stages, row_ms / stages, n == stages - 1) for n in range(stages)]
+    devices = [
+        VirtualDevice(plan, step_ms / stages, row_ms / stages, n == stages - 1, letters)
+        for n in range(stages)
+    ]
     # Without `cache`, every tier is off.
     setup = CacheSetup(b"", stages * PAGE_BYTES, stages * STATE_BYTES, 0, (0, 0), ranks=stages)
     loaded = replace(loaded, config=config, plan=plan, cache=replace(setup, **cache or {}), stages=devices)
+    costs = DraftCosts({rows: step_ms + rows * row_ms for rows in (1, 2)}, None)
+    loaded = replace(loaded, draft_costs=costs if config.max_draft else None)
 
     async def watch(entries):
         async for entry in entries:

@@ -31,19 +31,24 @@ def programs_of(kernels: GpuSet) -> list[Program]:
     def note(*files: str, options: tuple[str, ...] = (), **constants: Any) -> None:
         programs[recipe(kernels, files, options, constants)] = None
 
-    for probe in (*PROBES_27B.values(), replace(PROBES_27B["1-bit"], packing=BF16, float_gates=True)):
+    binary = PROBES_27B["1-bit"]
+    coded = [replace(binary, attention=replace(binary.attention, kv_bits=bits)) for bits in (8, 4)]
+    for probe in (*PROBES_27B.values(), *coded, replace(binary, packing=BF16, float_gates=True)):
         model = probe_model(probe)
         plan = plan_memory(model, [Room(1 << 40, 1 << 40, kernels)], context=8, slots=1, parking=0, chunk=1)
         graph = Graph(MagicMock(kernels=kernels, program=note), model, plan, plan.layers[0], int)
         for rows in (1, 4, 8, 512):
-            for launch in graph.trunk + graph.head:
-                list(launch(Counts(rows, 1, rows, rows, rows, False)))
+            for operation in graph.trunk + graph.head:
+                list(operation.launch(Counts(rows, 1, rows, rows, rows, False)))
+    note("hidden")
     return list(programs)
 
 
 def name_of(program: Program) -> str:
     files, options = program
-    telling = [each[2:] for each in options if re.match(r"-D(BITS|ROWS|FEW_ROWS|[A-Z\d_]*Q[12]_0\w*)=", each)]
+    telling = [
+        each[2:] for each in options if re.match(r"-D(BITS|KV_BITS|ROWS|FEW_ROWS|[A-Z\d_]*Q[12]_0\w*)=", each)
+    ]
     return "-".join([Path(files[-1]).name, *telling]).replace("=", "")
 
 

@@ -1,0 +1,36 @@
+"""Where a step's time goes on the device."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from bonsai.device.stage import Stage
+from bonsai.device.step import Span
+
+
+@dataclass
+class Spent:
+    launches: int = 0
+    ms: float = 0.0
+    bytes: int = 0  # the least that must be moved
+    products: int = 0  # multiply-adds
+
+
+def profile_kernels(stages: list[Stage], span: Span) -> dict[str, Spent]:
+    """By operation. It runs the stages' last step again, which must be this span, and spoils its slot."""
+    spent: dict[str, Spent] = defaultdict(Spent)
+    context = span.position + len(span.tokens)
+    seen = span.position + (len(span.tokens) + 1) // 2  # by the average row
+    for stage in stages:
+        owners, dispatches = [], []
+        for (name, launch, cost), counts in stage.operations(
+            "step", stage.counts([span]), span.outputs, True
+        ):
+            if own := list(launch(counts)):
+                spent[name].bytes += cost.bytes + counts.rows * cost.row_bytes + context * cost.token_bytes
+                spent[name].products += counts.rows * (cost.row_products + seen * cost.token_products)
+                owners += [name] * len(own)
+                dispatches += own
+        for name, ms in zip(owners, stage.runtime.time_each(dispatches), strict=True):
+            spent[name].launches += 1
+            spent[name].ms += ms
+    return dict(sorted(spent.items(), key=lambda item: -item[1].ms))

@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+
+from bonsai.device.layout import PAGE
+from bonsai.device.reference import Reference
+from bonsai.device.stage import Work
+from bonsai.device.step import Accepted, Span
+from tests.device.support import CONTEXT, EACH_SET, forward_of, read_in_chunks
+
+pytestmark = pytest.mark.parametrize("kernels", EACH_SET)
+PROMPTS = np.random.default_rng(4).integers(0, 397, (3, 60)).tolist()
+PAGES = np.arange(3 * CONTEXT // PAGE).reshape(3, -1).tolist()
+
+
+def test_drafts_right_or_wrong_change_no_bit(kernels, model_of):
+    forward, random = forward_of(model_of(), kernels), np.random.default_rng(5)
+    expected = [read_in_chunks(forward, prompt, [1] * 60) for prompt in PROMPTS]
+    positions, accepted = [0, 0, 0], []
+    while max(positions) < 50:
+        spans, rights = [], []
+        for slot in random.permutation(3).tolist():
+            right, wrong = (0, 0) if len(spans) == 2 else (random.integers(5), random.integers(1, 4))
+            tokens = PROMPTS[slot][positions[slot] :][: 1 + right] + [1] * wrong
+            spans.append(Span(tokens, positions[slot], slot, PAGES[slot], len(tokens), drafts=bool(wrong)))
+            rights.append(right)
+        logits, accepted, row = forward.run(Work(spans, accepted=accepted)).logits, [], 0
+        for span, right in zip(spans, rights, strict=True):
+            for ahead in range(1 + right):
+                assert np.array_equal(logits[row + ahead], expected[span.slot][span.position + ahead])
+            accepted += [Accepted(span.slot, row + 1, right)] if right else []
+            positions[span.slot] += 1 + right
+            row += span.outputs
+
+
+@pytest.mark.parametrize("recipe", [{}, {"packing": "PQ2_0", "ternary": True, "rotation": 2}])
+def test_the_draft_layer_guesses_as_the_reference_does(kernels, recipe, model_of):
+    model = model_of(mtp=True, **recipe)
+    forward, reference = forward_of(model, kernels), Reference(model)
+    for slot, prompt in enumerate(PROMPTS):
+        read_in_chunks(forward, prompt[:36], [1, 35], slot, PAGES[slot])
+    forward.step(
+        [Span([*PROMPTS[slot][36:39], 0], 36, slot, PAGES[slot], 4, drafts=True) for slot in range(3)]
+    )
+    spans = [
+        Span([PROMPTS[slot][39]] + [0] * count, 39, slot, PAGES[slot], 1 + count, drafts=True, guessed=True)
+        for slot, count in enumerate((2, 4, 3))
+    ]
+    work = forward.run(Work(spans, accepted=[Accepted(slot, 4 * slot + 1, 2) for slot in range(3)]))
+    for span, prompt in zip(work.spans, PROMPTS, strict=True):
+        guesses = span.tokens[1:]
+        for guess, logprobs in zip(
+            guesses, reference.guesses(prompt[:40] + guesses, len(guesses)), strict=True
+        ):
+            assert logprobs.max() - logprobs[guess] < 0.05  # rounding may decide a near tie
