@@ -14,9 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from tools.compare import cores
 from tools.kernels import install
 from tools.kernels.cross_compile import TARGETS, faults_of, name_of, programs_of
+from tools.servers import cores
 
 _ROOT = Path(__file__).parents[1]
 _PYTEST = sys.executable, "-m", "pytest", "-q", "--timeout", "1500", "-p", "no:cacheprovider"

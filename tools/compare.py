@@ -1,65 +1,147 @@
-"""Compare `bonsai bench` with a native llama-bench: same file, same cores, taking turns.
+"""Put the same loads on `bonsai serve` and llama-server, which take turns on one file and the same cores.
 
-python -m tools.compare path/to/llama-bench full.gguf
+python -m tools.compare path/to/llama-server slice.gguf
+python -m tools.compare path/to/llama-server full.gguf --cases rates --prompt-tokens 48 --reply-tokens 17
 """
 
 import argparse
+import os
 import subprocess
+import time
+from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import orjson
-import psutil
+import trio
 
-from tools.servers import BONSAI
+from bonsai.device.layout import PAGE, page_bytes
+from bonsai.weights.open import open_model
+from tools.load.report import summarize
+from tools.load.scenarios import Load, Run, run_load
+from tools.servers import BONSAI, cores, running_server
+
+Play = Callable[[Load], Run]
+Figures = dict[str, float]
 
 
-def cores() -> int:
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
+def _figures(run: Run) -> Figures:
+    figures: Figures = summarize(run, "")["figures"]
+    return figures
 
 
-def json_from(*command: object) -> Any:
-    done = subprocess.run(list(map(str, command)), capture_output=True)
-    if done.returncode:
-        raise SystemExit(f"{command[0]} failed:\n{done.stderr.decode(errors='replace')[-2000:]}")
-    return orjson.loads(done.stdout)
+def _overtaking(play: Play, seed: int, given: Namespace) -> Figures:
+    run = play(Load("long-beside-short", clients=1, prompt_tokens=given.prompt_tokens, seed=seed))
+    figures = {label: value for label, value in _figures(run).items() if "stall" in label or "%" in label}
+    return figures | {f"{each.label} first token, ms": 1000 * each.first_token_s for each in run.records[1:]}
+
+
+def _rates(play: Play, seed: int, given: Namespace) -> Figures:
+    load = Load("burst", 1, prompt_tokens=given.prompt_tokens, reply_tokens=given.reply_tokens, seed=seed)
+    [record] = play(load).records
+    return {
+        "prefill, tokens/s": given.prompt_tokens / record.first_token_s,
+        "decode, tokens/s": (record.completion_tokens - 1) / (record.ended_s - record.token_times_s[0]),
+    }
+
+
+def _streams(play: Play, seed: int, given: Namespace) -> Figures:
+    one, eight = (
+        _figures(
+            play(
+                Load("burst", clients, prompt_tokens=4, reply_tokens=given.reply_tokens, seed=seed + clients)
+            )
+        )["throughput, tokens/s"]
+        for clients in (1, 8)
+    )
+    return {"one stream, tokens/s": one, "eight streams, tokens/s": eight, "eight over one": eight / one}
+
+
+def _agents(play: Play, seed: int, given: Namespace) -> Figures:
+    figures = _figures(play(Load("agents", clients=3, concurrency=3, prompt_tokens=512, seed=seed)))
+    return {f"agents: {label}": figures[label] for label in ("reusable tokens reused, %", "seconds")}
+
+
+def _hit(play: Play, seed: int, given: Namespace) -> Figures:
+    load = Load("burst", clients=1, prompt_tokens=4096, reply_tokens=1, seed=seed)
+    cold, warm = (1000 * play(load).records[0].first_token_s for _ in range(2))
+    return {"4k cold, ms": cold, "4k hit, ms": warm, "4k cold over hit": cold / warm}
+
+
+CASES = {"rates": _rates, "overtaking": _overtaking, "streams": _streams, "agents": _agents, "hit": _hit}
+_CONTEXT, _CHECKPOINT_MIB = 32768, 2048
+
+
+def _turn(command: list[object], turn: int, given: Namespace) -> Figures:
+    def play(load: Load) -> Run:
+        run = trio.run(run_load, server.url, load)
+        if errors := {record.error for record in run.records} - {None}:
+            raise SystemExit(f"{command[0]} failed: {errors}")
+        return run
+
+    start = time.monotonic()
+    with running_server(command) as server:
+        figures = {"ready, s": time.monotonic() - start}
+        play(Load("burst", clients=1, prompt_tokens=4, reply_tokens=2, seed=-1))  # to warm up
+        for index, case in enumerate(given.cases):
+            figures |= CASES[case](play, 1000 * turn + 100 * index, given)
+        status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return figures | {"peak memory, GB": int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e9}
+
+
+def _bench_prefill(given: Namespace) -> float:
+    command = *BONSAI, "bench", "--model", given.model, "--prompt-tokens", str(given.prompt_tokens), "--json"
+    report = subprocess.run(
+        [*command, "--decode-tokens=1", "--repeats=1"], stdout=subprocess.PIPE, check=True
+    )
+    return float(orjson.loads(report.stdout)["prefill_tokens_per_second"])
+
+
+def _arguments() -> Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("llama_server", type=Path)
+    parser.add_argument("model", help="BONSAI_* variables set the rest of our side")
+    parser.add_argument("--peer-model", help="if llama-server needs another file")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--prompt-tokens", type=int, default=1536, help="for rates and overtaking")
+    parser.add_argument("--reply-tokens", type=int, default=128, help="for rates and streams")
+    parser.add_argument("--beside-bench", action="store_true", help="take turns with `bonsai bench` instead")
+    return parser.parse_args()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("llama_bench", type=Path)
-    parser.add_argument("model", type=Path)
-    parser.add_argument("--kernels", default="auto")
-    parser.add_argument("--turns", type=int, default=3)
-    parser.add_argument("--prompt-tokens", type=int, default=48)
-    parser.add_argument("--decode-tokens", type=int, default=16)
-    given = parser.parse_args()
-    prompt, decode = given.prompt_tokens, given.decode_tokens
-
-    ratios: dict[str, list[float]] = {"prefill": [], "decode": []}
-    for turn in range(1, given.turns + 1):
-        ours = json_from(
-            *BONSAI, "bench", "--model", given.model, "--kernels", given.kernels, "--context", 4096,
-            "--slots", 1, "--prompt-tokens", prompt, "--decode-tokens", decode, "--repeats", 1, "--json",
-        )  # fmt: skip
-        theirs = json_from(
-            given.llama_bench, "-m", given.model, "-t", cores(), "-p", prompt, "-n", decode, "-r", 1,
-            "-o", "json",
-        )  # fmt: skip
-        for phase, result in zip(ratios, theirs, strict=True):
-            rate, peer_rate = ours[f"{phase}_tokens_per_second"], result["avg_ts"]
-            ratios[phase].append(rate / peer_rate)
-            print(f"turn {turn} {phase:8} bonsai {rate:8.2f}  llama.cpp {peer_rate:8.2f} tokens/s")
-        over_file = (ours["peak_memory_bytes"] - given.model.stat().st_size) / 1e9
-        print(
-            f"turn {turn} bonsai loaded in {ours['load_seconds']:.1f} s, peaked at the file's size "
-            f"{over_file:+.2f} GB and decoded at {ours['bandwidth_share']:.0%} of the bandwidth",
-            flush=True,
+    given = _arguments()
+    # Both get the same KV and the same room for checkpoints. Random weights may fall into a loop,
+    # which drafts would speed up as they would no real text.
+    os.environ["BONSAI_CHECKPOINT_HOST"] = f"{_CHECKPOINT_MIB}MiB"
+    os.environ["BONSAI_CACHE_DEVICE"] = str(_CONTEXT // PAGE * page_bytes(open_model(given.model).shape))
+    os.environ.setdefault("BONSAI_MAX_DRAFT", "0")
+    peer = [
+        given.llama_server,
+        "--model",
+        given.peer_model or given.model,
+        "--threads",
+        cores(),
+        "--parallel",
+        8,
+    ]
+    peer += "--kv-unified", "--ctx-size", _CONTEXT, "--cache-ram", _CHECKPOINT_MIB
+    results: dict[tuple[str, str], list[float]] = {}
+    for turn in range(given.turns):
+        ours = _turn([*BONSAI, "serve", "--model", given.model], turn, given)
+        theirs = (
+            {"prefill, tokens/s": _bench_prefill(given)} if given.beside_bench else _turn(peer, turn, given)
         )
-    for phase, values in ratios.items():
-        print(f"{phase}: {median(values):.2f} times llama.cpp ({min(values):.2f} to {max(values):.2f})")
+        ratios = {label: ours[label] / value for label, value in theirs.items() if value}
+        for name, figures in (("bonsai", ours), ("peer", theirs), ("ratio", ratios)):
+            for label, value in figures.items():
+                results.setdefault((label, name), []).append(value)
+    for (label, name), values in sorted(results.items()):
+        print(f"{label:36}{name:8}{median(values):10.2f}  ({min(values):.2f} to {max(values):.2f})")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+import psutil
 
 BONSAI = (sys.executable, "-m", "bonsai")
 _READY_WITHIN_S = 600
@@ -21,6 +22,11 @@ class Server:
     url: str
     process: subprocess.Popen[bytes]
     log: Path
+
+
+def cores() -> int:
+    process = psutil.Process()
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
 
 
 def free_port() -> int:

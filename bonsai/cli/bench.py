@@ -55,16 +55,17 @@ def main(arguments: argparse.Namespace) -> None:
 
     prompt = np.random.default_rng(0).integers(0, model.shape.vocabulary, arguments.prompt_tokens).tolist()
     chunk = config.chunk or config.max_chunk
-    rounds = [_rates(forward, prompt, chunk, arguments.decode_tokens) for _ in range(arguments.repeats)]
-    prefill, decode = map(max, zip(*rounds, strict=True))
+    read = sum(stage.bytes_read_a_token for stage in forward.stages)
+    rounds, peak = [], 0
+    for _ in range(arguments.repeats):
+        rates = _rates(forward, prompt, chunk, arguments.decode_tokens)
+        peak = peak or _peak_memory()  # before the bandwidth test adds its own buffer
+        # One token's stages come one after another, so their times at full bandwidth add up.
+        floor = sum(stage.bytes_read_a_token / read_bandwidth(stage.runtime) for stage in forward.stages)
+        rounds.append((*rates, read / floor))
+    prefill, decode, bandwidth = map(max, zip(*rounds, strict=True))
     tokens = [forward.run(Work([Span([0], 0, 0, [0], 1, True)])) for _ in range(5)]
     launches, queueing_ms = tokens[0].launches, median(work.queueing_ms for work in tokens)
-    peak = _peak_memory()  # before the bandwidth test adds its own buffer
-    # One token's stages come one after another, so their times at full bandwidth add up.
-    read = sum(stage.bytes_read_a_token for stage in forward.stages)
-    bandwidth = read / sum(
-        stage.bytes_read_a_token / read_bandwidth(stage.runtime) for stage in forward.stages
-    )
     share = decode * read / bandwidth
     profiles = {}
     if arguments.profile:
