@@ -4,13 +4,21 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import structlog
 from tqdm import tqdm
 
 _log = structlog.get_logger()
 _PROGRESS_EVERY_S = 2
+
+
+class _Writer(structlog.WriteLogger):
+    def msg(self, message: str) -> None:
+        with suppress(OSError):  # a full disk or a closed pipe must not end a request
+            super().msg(message)
+
+    debug = info = warning = error = exception = msg
 
 
 def configure_own_logs(level: str) -> logging.Formatter:
@@ -30,7 +38,7 @@ def configure_own_logs(level: str) -> logging.Formatter:
     structlog.configure(
         processors=[*stamps, renderer],
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=lambda *_: _Writer(sys.stderr),
     )
     return structlog.stdlib.ProcessorFormatter(processor=renderer, foreign_pre_chain=stamps)
 

@@ -61,7 +61,8 @@ class Job:
         return self
 
     async def __anext__(self) -> Event:
-        await trio.lowlevel.checkpoint()
+        # An event that is there beats a deadline, or a slow client would get nothing but heartbeats.
+        await trio.lowlevel.cancel_shielded_checkpoint()
         while not self._outbox:
             if self.ended:
                 raise StopAsyncIteration

@@ -1,27 +1,17 @@
 """From messages to token ids, through the model file's own chat template."""
 
-import json
 import re
 import secrets
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from bonsai.errors import BadRequestError, ModelFileError
 from bonsai.text.chat import Message, template_effort, tidy_messages, with_tools_as_text
+from bonsai.text.sandbox import Sandboxed
 from bonsai.text.tokenizer import Tokenizer, any_of
 from bonsai.weights.model import Model
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: Any, indent: int | None = None, ensure_ascii: bool = False) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which the model never saw in training."""
-    return json.dumps(value, indent=indent, ensure_ascii=ensure_ascii)
 
 
 class ChatTemplate:
@@ -40,21 +30,18 @@ class ChatTemplate:
         self._secret, self._knows_tools, self.xml_calls = secret, "tools" in source, "<function=" in source
         if not source:
             return
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = _to_json
         end = model.vocabulary.end
-        names = {"raise_exception": _raise_exception, "eos_token": "" if end is None else f"<{secret}:{end}>"}
         marked = any_of(tokenizer.control).sub(
             lambda found: f"<{secret}:{tokenizer.control[found[0]]}>", source
         )
         try:
-            self._template = environment.from_string(marked, names)
+            self._template = Sandboxed(marked, eos_token="" if end is None else f"<{secret}:{end}>")
         except jinja2.TemplateSyntaxError as error:
             raise ModelFileError(
                 model.path, f"line {error.lineno} of its chat template: {error.message}"
             ) from None
+        except (RecursionError, SyntaxError, ValueError) as error:
+            raise ModelFileError(model.path, f"its chat template does not compile: {error}") from None
 
     def encode(
         self,

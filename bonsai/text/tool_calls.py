@@ -23,6 +23,7 @@ from bonsai.text.scan import split_at
 
 Schemas = Mapping[str, Mapping[str, Any]]  # each tool's parameters, by its name
 OPEN, CLOSE = "<tool_call>\n", "</tool_call>"
+_OPENINGS = OPEN, OPEN.strip(), OPEN.replace("\n", " \n")
 _PARAMETER, _END = "<parameter=", "</function>"
 _VALUE_ENDS, _AFTER_VALUE = ["\n</parameter>", "</parameter>"], [_PARAMETER, _END, CLOSE]
 _JSON_END = re.compile(r"\n</tool_call>|(?<=\})</tool_call>(?=\s*<tool_call>)")
@@ -99,7 +100,7 @@ class CallParser:
     def __init__(self, tools: Schemas) -> None:
         self._tools = tools
         bodies = [*(f"<function={name}>" for name in tools), "{"] if tools else []
-        self._openers = [tag + body for tag in (OPEN, OPEN.strip()) for body in bodies]
+        self._openers = [tag + body for tag in _OPENINGS for body in bodies]
         self._state: Callable[[CallParser], bool] = CallParser._prose
         self._text = ""
         self._out: list[str | CallPart] = []

@@ -69,7 +69,8 @@ async def test_watch_shows_the_timeline_and_that_hanging_up_cancels(babbling):
                 nursery.cancel_scope.cancel()
         while sum(entry["event"] == "ended" for entry in entries) < 3:
             entries.append(await watcher.receive())
-    assert {entry["event"] for entry in entries} == {"queued", "read", "piece", "decode", "ended"}
+    kinds = {entry["event"] for entry in entries} - {"drafts"}
+    assert kinds == {"state", "queued", "read", "piece", "first_token", "decode", "ended"}
     assert [entry["outcome"] for entry in entries if entry["event"] == "ended"] == ["cancelled"] * 3
     assert "secret" not in str(entries)
 

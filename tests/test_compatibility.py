@@ -1,0 +1,103 @@
+"""The public surface of docs/compatibility.md. These lists may grow, and never shrink."""
+
+import inspect
+import re
+from dataclasses import fields
+
+import pytest
+
+import bonsai
+from bonsai.cli.main import _parser
+from bonsai.config import Config
+from bonsai.engine import events
+from bonsai.engine.request import Request
+
+ASKING = {"complete": "prompt timeout parameters", "chat": "messages timeout parameters"}
+METHODS = {
+    "Bonsai": ASKING | {"__init__": "model settings", "start": "", "close": ""},
+    "AsyncBonsai": ASKING | {"stream": "timeout parameters"},
+}
+RESULTS = {
+    "Reply": "id choices usage timings",
+    "Choice": "text reasoning tool_calls logprobs finish_reason",
+    "Token": "text channel logprobs index",
+    "ToolCall": "index number call_id name arguments",
+    "Done": "finish_reason endings usage timings",
+}
+ERRORS = "BadRequestError InternalError NotStartedError OverloadedError RequestTimeoutError UnknownModelError"
+FRAMES = {
+    "queued": "position",
+    "progress": "cached read total",
+    "yielded": "cached read total reason",
+    "token": RESULTS["Token"],
+    "tool_call": RESULTS["ToolCall"],
+    "tool_call_delta": RESULTS["ToolCall"],
+    "done": RESULTS["Done"],
+    "error": "code message",
+}
+LOADING = "model config device kernels context kv-type slots "
+SAMPLING = "system no-thinking reasoning-effort max-tokens temperature top-k top-p min-p seed stop ignore-eos"
+COMMANDS = {
+    "serve": LOADING + "host port api-key open-access aliases cache-dir",
+    "run": LOADING + "raw " + SAMPLING,
+    "chat": LOADING + SAMPLING,
+    "bench": LOADING + "prompt-tokens decode-tokens repeats tune profile json",
+    "doctor": "help",
+}
+ROUTES = {
+    "GET": "/ /health /metrics /cache /sharing /v1/models",
+    "DELETE": "/cache",
+    "PATCH": "/sharing",
+    "POST": "/tokenize /detokenize /v1/completions /v1/chat/completions /v1/responses /v1/messages "
+    "/v1/messages/count_tokens",
+}
+SETTINGS = """
+model device kernels memory context slots kv_type max_draft draft_layer host port log_level aliases api_key
+open_access allowed_origins allowed_hosts heartbeat_ms max_choices max_request_size max_socket_requests
+queue_limit outbox_limit stall_timeout_ms drain_ms chunk chunk_ms chunk_efficiency lone_chunk max_chunk
+piece_tokens max_piece_chunks chunks_per_piece share cap_ms floor_ms lead_in lead_in_ms concurrent_read
+give_way_ratio parking ageing_share ageing_burst_ms default_slo_ms cache_device cache_host checkpoint_host
+cache_dir cache_disk checkpoint_disk checkpoint_every flush_timeout_ms system_prompts
+"""
+PARAMETERS = """
+model request_id messages prompt continue_final_message cache_salt enable_thinking preserve_thinking
+reasoning_effort reasoning_budget tools tool_choice parallel_tool_calls response_format n best_of beam_width
+echo max_tokens stop stop_token_ids ignore_eos skip_special_tokens logprobs top_logprobs temperature top_k
+top_p min_p seed frequency_penalty presence_penalty repetition_penalty logit_bias offline slo_ms timeout_ms
+"""
+
+
+def missing(names, present):
+    return set(names.split()) - set(present)
+
+
+def test_the_python_api():
+    assert not missing(" ".join([*METHODS, *RESULTS, ERRORS, "BonsaiError open_bonsai"]), bonsai.__all__)
+    assert all(issubclass(getattr(bonsai, name), bonsai.BonsaiError) for name in ERRORS.split())
+    assert list(inspect.signature(bonsai.open_bonsai).parameters) == ["model", "settings"]
+    for name, methods in METHODS.items():
+        for method, arguments in methods.items():
+            given = inspect.signature(getattr(getattr(bonsai, name), method)).parameters
+            assert not missing(arguments, given), method
+    for name, names in RESULTS.items():
+        assert not missing(names, (field.name for field in fields(getattr(bonsai, name))))
+
+
+def test_settings_parameters_and_frames():
+    assert not missing(SETTINGS, Config.model_fields) and not missing(PARAMETERS, Request.model_fields)
+    kinds = {kind.type: kind for kind in vars(events).values() if hasattr(kind, "type")}
+    for name, names in FRAMES.items():
+        assert not missing(names, (field.name for field in fields(kinds[name])))
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_commands_and_flags(command, capsys):
+    with pytest.raises(SystemExit):
+        _parser().parse_args([command, "--help"])
+    assert not missing(COMMANDS[command], re.findall(r"--([\w-]+)", capsys.readouterr().out))
+
+
+async def test_routes(babbling):
+    for method, paths in ROUTES.items():
+        for path in paths.split():
+            assert (await babbling.http.request(method, path, json={})).status_code in (200, 400), path

@@ -1,0 +1,203 @@
+"""Seeded damage to sound input, for each parser of ours. FUZZ_ROUNDS=20000 goes deeper."""
+
+import copy
+import json
+import os
+import random
+import resource
+from contextlib import suppress
+
+import numpy as np
+import psutil
+import pytest
+
+from bonsai.cache.chain import Link
+from bonsai.cache.disk import Folder
+from bonsai.config import load_config
+from bonsai.errors import BonsaiError
+from bonsai.text.template import ChatTemplate
+from bonsai.text.tokenizer import Tokenizer
+from bonsai.weights.open import open_model
+from tests.server.support import serving
+from tests.test_config import SHIPPED
+from tests.text.test_tool_calls import TYPED, parsed, xml
+
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 150))
+pytestmark = pytest.mark.timeout(60 + ROUNDS // 10)
+
+ODD = [None, True, 0, -1, 2**31, 2**64 - 1, 1e308, 0.5, "", "a", "\0\n<|im_end|>", "#", [], [[]], [None], {}]
+ODD += [[{}], {"type": "x"}, {"type": []}, {"$ref": "#"}, ["a"], [-1], "auto", "tool", "object"]
+SCHEMA = {
+    "type": "object",
+    "properties": {"a": {"anyOf": [{"enum": ["x"]}, {"$ref": "#/$defs/b"}]}, "c": {"type": "string"}},
+    "$defs": {"b": {"type": "integer"}},
+    "required": ["a"],
+}
+FUNCTION, CALL = {"name": "f", "parameters": SCHEMA}, {"name": "f", "arguments": '{"a": 1}'}
+CHAT = {
+    "messages": [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": [{"type": "text", "text": "Hi"}]},
+        {"role": "assistant", "reasoning_content": "Hm", "tool_calls": [{"id": "1", "function": CALL}]},
+        {"role": "tool", "tool_call_id": "1", "content": "2"},
+    ],
+    "tools": [{"type": "function", "function": FUNCTION}],
+    "tool_choice": "required",
+    "chat_template_kwargs": {"enable_thinking": False},
+    "stream_options": {"include_usage": True},
+    "logit_bias": {"5": 1},
+    "stop": ["x"],
+    "top_logprobs": 2,
+}
+SAMPLING = dict.fromkeys(("n", "top_k", "top_p", "min_p", "seed", "temperature", "repetition_penalty"), 1)
+BODIES = {
+    "/ws": CHAT | {"type": "generate", "id": 1, "reasoning_budget": 1, "slo_ms": 1, "cache_salt": "s"},
+    "/v1/chat/completions": CHAT
+    | {"tool_choice": "auto", "response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}},
+    "/v1/completions": SAMPLING | {"prompt": [1, 2], "echo": True, "logprobs": 1, "stop_token_ids": [3]},
+    "/v1/responses": {
+        "instructions": "Be brief.",
+        "input": [
+            {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
+            {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm"}]},
+            {"type": "function_call", "call_id": "1", **CALL},
+            {"type": "function_call_output", "call_id": "1", "output": "2"},
+        ],
+        "tools": [{"type": "function", **FUNCTION}, {"type": "namespace", "name": "n", "tools": [FUNCTION]}],
+        "tool_choice": {"type": "function", "name": "f"},
+        "reasoning": {"effort": "low"},
+        "text": {"format": {"type": "json_schema", "schema": SCHEMA}},
+        "max_output_tokens": 2,
+    },
+    "/v1/messages": {
+        "system": [{"type": "text", "text": "Be brief."}],
+        "messages": [
+            {"role": "user", "content": "Hi"},
+            {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {}}]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "2"}]},
+        ],
+        "tools": [{"name": "f", "input_schema": SCHEMA}],
+        "tool_choice": {"type": "tool", "name": "f"},
+        "thinking": {"type": "enabled", "budget_tokens": 1},
+        "stop_sequences": ["x"],
+    },
+    "/tokenize": {"messages": CHAT["messages"]},
+    "/detokenize": {"tokens": [1, 2]},
+}
+
+
+@pytest.fixture(autouse=True)
+def _memory_cap():
+    limits = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + (2 << 30), limits[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_DATA, limits)
+
+
+def damaged_bytes(data, rng, places):
+    data = bytearray(data)
+    for _ in range(rng.randint(1, 3)):
+        start, new = (
+            rng.choice(places),
+            rng.choice([b"\0", b"\xff", rng.randbytes(1)]) * rng.choice([1, 1, 4, 8]),
+        )
+        data[start : start + (len(new) if rng.random() < 0.9 else rng.randrange(9))] = new
+    return bytes(data)
+
+
+def places_in(value):
+    for key in (
+        list(value) if isinstance(value, dict) else range(len(value) if isinstance(value, list) else 0)
+    ):
+        yield value, key
+        yield from places_in(value[key])
+
+
+def damaged_json(value, rng):
+    value = json.loads(json.dumps(value))
+    for _ in range(rng.randint(1, 2)):
+        holder, key = rng.choice(list(places_in(value)))
+        if rng.random() < 0.2:
+            del holder[key]
+        else:
+            holder[key] = copy.deepcopy(rng.choice(ODD))
+    return value
+
+
+def test_a_damaged_gguf_opens_or_names_the_cause(standin, tmp_path):
+    sound, rng = standin(packing="Q2_0_G64", ternary=True, rotation=1).read_bytes(), random.Random(1)
+    # The vocabulary is most of the header, and the least of its structure.
+    names = [sound.index(b"tokenizer.ggml." + name) for name in (b"tokens", b"merges", b"token_type")]
+    tensors = sound.index(b"token_embd.weight", max(names))
+    places = [*range(min(names)), *range(tensors - 2000, tensors + 3000)]
+    places += [start + offset for start in names for offset in range(80)]
+    refused = 0
+    for _ in range(ROUNDS):
+        (path := tmp_path / "model.gguf").write_bytes(damaged_bytes(sound, rng, places))
+        try:
+            model = open_model(str(path))
+            ChatTemplate(model, Tokenizer(model))
+        except BonsaiError as error:
+            assert str(path) in str(error) and "\n" not in str(error)
+            refused += 1
+        path.unlink()
+    assert refused > ROUNDS / 3
+
+
+def test_a_damaged_cache_entry_is_whole_or_missing(tmp_path):
+    folder, rng = Folder(tmp_path), random.Random(2)
+    link, data = Link(b"k" * 16, b"p" * 16, b"\1\0\0\0"), np.arange(64, dtype=np.uint8)
+    folder.write(link, True, 7, data)
+    [path] = tmp_path.glob("*/*.entry")
+    sound = path.read_bytes()
+    for _ in range(5 * ROUNDS):
+        path.write_bytes(damaged := damaged_bytes(sound, rng, range(len(sound))))
+        assert len(folder.scan()) <= 1
+        with suppress(OSError):
+            assert (folder.read(link, len(data)) == data).all() and damaged == sound
+
+
+def test_damaged_settings_load_or_name_the_file(tmp_path):
+    sound, rng = SHIPPED.read_bytes()[:1500], random.Random(3)
+    for _ in range(ROUNDS):
+        start, path = rng.randrange(len(sound)), tmp_path / "settings.yaml"
+        noise = rng.choice(
+            [*b": [ ] { } ? ! !!x &a *a - | ' % ~ <<: \xff".split(), b"\t", b"\n", b"\n? [a]\n"]
+        )
+        path.write_bytes(sound[:start] + noise + sound[start + rng.randrange(30) :])
+        try:
+            load_config({"config": path}, {})
+        except BonsaiError as error:
+            assert str(path) in str(error)
+
+
+def test_damaged_tool_calls_parse_alike_however_they_arrive():
+    rng = random.Random(4)
+    sound = f"Hm {xml('edit', **TYPED)}\n<tool_call>\n{json.dumps({'name': 'edit', 'arguments': TYPED})}"
+    noises = ["", "\n", '"', "<", "{", "}", "[" * 2000, "9" * 5000, "NaN", "1e999", "\\ud800", "</parameter>"]
+    for _ in range(5 * ROUNDS):
+        text = sound + "\n</tool_call>"
+        for _ in range(rng.randint(1, 3)):
+            start = rng.randrange(len(text))
+            text = text[:start] + rng.choice(noises) + text[start + rng.choice([0, 1, 3, 20]) :]
+        cut = rng.randrange(len(text))
+        assert parsed([text]) == parsed([text[:cut], text[cut:]]), text
+
+
+@pytest.mark.parametrize("front", BODIES)
+async def test_a_damaged_request_is_answered_or_refused_by_name(front, loaded_with):
+    rng = random.Random(front)
+    for _ in range(max(ROUNDS // 150, 1)):
+        async with serving(loaded_with({"script": (b"a", b"b")})) as client, client.socket() as socket:
+            for _ in range(40):
+                body = damaged_json(BODIES[front] | {"stream": rng.random() < 0.3, "max_tokens": 2}, rng)
+                body["timeout_ms"] = 500
+                if front == "/ws":
+                    await socket.connection.send(json.dumps(body))
+                    answer = (await socket.until("done", "error"))[-1]
+                    assert answer.get("code") != "internal", body
+                else:
+                    response = await client.http.post(front, json=body)
+                    assert response.status_code in (200, 400, 404, 504), body
+                    assert response.is_success or response.json()["error"]["message"]
+                    assert "the server's log" not in response.text, body

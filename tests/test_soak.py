@@ -1,0 +1,22 @@
+"""The short form of tools.soak. A trial raises at the first broken promise."""
+
+import pytest
+
+from tools.soak import run_trial
+from tools.trials.subject import Trial
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"),
+    [
+        ("traffic", "cache_evictions"),
+        ("sockets", "cycles"),
+        ("flood", "refused"),
+        ("bad_logits", "refused"),
+        ("full_disk", "answered"),
+        ("killed_writing", "hits after the restart"),
+    ],
+)
+async def test_a_trial_passes_and_meets_what_it_is_for(name, shown, standin, tmp_path):
+    found = await run_trial(name, Trial(standin(), tmp_path, seed=0, seconds=5, sockets=50))
+    assert found[shown] > 0

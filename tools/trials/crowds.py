@@ -1,0 +1,136 @@
+"""Too many sockets, too many requests, and requests that are too large."""
+
+import itertools
+import random
+from collections import Counter
+from contextlib import AsyncExitStack
+from typing import Any
+
+import orjson
+import psutil
+import trio
+
+from tools.trials.fronts import FRONTS, Fields, RefusedError, ask, expect, fields_for, send, socket_to, words
+from tools.trials.subject import QUEUE, Trial, subject_of
+from tools.trials.traffic import expect_answer, solo_answers
+
+_CYCLES_A_SOCKET = 5
+
+
+async def sockets(trial: Trial) -> Fields:
+    async def cycle(count: int) -> None:
+        for index in range(count):
+            async with socket_to(subject.http) as socket:
+                if index % 3 == 0:
+                    await send(socket, "generate", prompt="a", max_tokens=50)
+
+    async with subject_of(trial) as subject:
+        process = psutil.Process(subject.server.process.pid)
+        [question] = await solo_answers(subject.http, random.Random(trial.seed), 1)
+        files, idle_mb = process.num_fds(), subject.megabytes
+        async with AsyncExitStack() as stack:
+            held = [await stack.enter_async_context(socket_to(subject.http)) for _ in range(trial.sockets)]
+            await expect_answer(subject.http, question)
+            for socket in held:
+                await send(socket, "unknown")
+                expect(orjson.loads(await socket.recv())["type"] == "error", "an open socket is deaf")
+            full_mb = subject.megabytes
+        async with trio.open_nursery() as nursery:
+            for _ in range(_CYCLES_A_SOCKET):
+                nursery.start_soon(cycle, trial.sockets)
+        await expect_answer(subject.http, question)
+        await subject.expect_all_back()
+        subject.expect_clean_log()
+        expect(process.num_fds() <= files + 4, f"{process.num_fds() - files} more files are open")
+        megabytes = [round(each) for each in (idle_mb, full_mb, subject.megabytes)]
+    return {
+        "open": trial.sockets,
+        "cycles": _CYCLES_A_SOCKET * trial.sockets,
+        "MB, idle, full, after": megabytes,
+    }
+
+
+async def flood(trial: Trial) -> Fields:
+    outcomes: Counter[str] = Counter()
+    waits: dict[str, list[float]] = {"refusal": [], "health": []}
+
+    async def arrive(front: str) -> None:
+        try:
+            await ask(subject.http, front, fields_for(front, "oak", 40, ignore_eos=True))
+            outcomes["served"] += 1
+        except RefusedError as error:
+            expect("queue is full" in str(error), f"{front} refused with {error}")
+            outcomes["refused"] += 1
+            waits["refusal"].append(trio.current_time() - start)
+
+    async with subject_of(trial) as subject:
+        async with trio.open_nursery() as nursery:
+            start = trio.current_time()
+            for front in itertools.islice(itertools.cycle(FRONTS), 10 * QUEUE):
+                nursery.start_soon(arrive, front)
+            while nursery.child_tasks:
+                asked = trio.current_time()
+                expect((await subject.http.get("/health")).is_success, "/health failed")
+                waits["health"].append(trio.current_time() - asked)
+                await trio.sleep(0.05)
+        expect(outcomes["refused"] and outcomes["served"] >= QUEUE, f"the flood ended as {outcomes}")
+        await subject.expect_all_back()
+        subject.expect_clean_log()
+    return {**outcomes, **{f"slowest {name}, s": round(max(each), 2) for name, each in waits.items()}}
+
+
+def _giants(rng: random.Random) -> dict[str, Fields]:
+    """Each nearly fills a body, or its own limit."""
+    hello: Fields = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8}
+
+    def held_to(schema: Fields) -> Fields:
+        return hello | {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+
+    def record(count: int) -> Fields:
+        return {"type": "object", "properties": {f"key{index}": {"type": "string"} for index in range(count)}}
+
+    return {
+        "text": {"messages": [{"role": "user", "content": words(rng, 3_000_000)}]},
+        "one word": {"messages": [{"role": "user", "content": "a" * 15_000_000}]},
+        "markup": {"messages": [{"role": "user", "content": "<think>" * 2_000_000}]},
+        "messages": {"messages": [{"role": "user", "content": "a"}] * 400_000},
+        "parts": {"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}] * 500_000}]},
+        "schema": held_to(record(400_000)),
+        "schema within the limit": held_to(record(5_000)),
+        "enum": held_to({"enum": [words(rng, 4) for _ in range(30_000)]}),
+        "pattern": held_to({"type": "string", "pattern": "^(.*a.{200}){50}$"}),
+        "stop list": hello | {"stop": [str(index) for index in range(1_000_000)]},
+        "stop list within the limit": hello | {"stop": [f"{'e' * 250}{index}" for index in range(64)]},
+    }
+
+
+async def giants(trial: Trial) -> Fields:
+    """For each: its status, and the longest that a stream beside it stood still."""
+    arrivals: list[float] = []
+    found: dict[str, Any] = {}
+
+    async def stream() -> None:
+        async with socket_to(subject.http) as socket:
+            while True:
+                await send(socket, "generate", prompt="a", max_tokens=900, ignore_eos=True)
+                while (kind := orjson.loads(await socket.recv())["type"]) != "done":
+                    expect(kind != "error", "the stream failed")
+                    arrivals.append(trio.current_time())
+
+    bodies = {name: orjson.dumps(fields) for name, fields in _giants(random.Random(trial.seed)).items()}
+    async with subject_of(trial, context=4096) as subject:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(stream)
+            await trio.sleep(1)
+            for name, body in bodies.items():
+                arrivals[:] = [start := trio.current_time()]
+                status = (await subject.http.post("/v1/chat/completions", content=body)).status_code
+                expect(status in (200, 400), f"{name} was answered with {status}")
+                took = trio.current_time() - start
+                await trio.sleep(0.1)
+                stall = max(later - at for at, later in itertools.pairwise([*arrivals, trio.current_time()]))
+                found[name] = f"{status} in {took:.2f} s, stall {stall:.2f} s"
+            nursery.cancel_scope.cancel()
+        await subject.expect_all_back()
+        subject.expect_clean_log()
+    return found
