@@ -4,6 +4,7 @@ import argparse
 import importlib
 import os
 import sys
+from contextlib import suppress
 from importlib import metadata
 from typing import NoReturn
 
@@ -105,7 +106,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def _leave(status: int) -> NoReturn:
     """Skip Python's teardown, which would wait for a download or a device that may never finish."""
-    sys.stderr.flush()
+    with suppress(OSError):  # a full disk
+        sys.stderr.flush()
     os._exit(status)
 
 

@@ -119,7 +119,7 @@ class Request(Strict):
 
     model: str | None = None
     request_id: Annotated[str, Field(pattern=r"^[!-~]{1,128}$")] | None = None
-    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)] | None = None
+    messages: Annotated[list[Message], Field(min_length=1, max_length=16_384, fail_fast=True)] | None = None
     prompt: str | Annotated[list[int], Field(fail_fast=True)] | None = None
     continue_final_message: bool = False
     cache_salt: str = ""

@@ -16,6 +16,8 @@ from bonsai.text.tool_calls import CLOSE, OPEN, Schemas, referred, types_of
 
 # With a free choice of white space, a small model can go on writing it for ever.
 _LAYOUT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
+# A verbose error lists the whole grammar, which takes seconds for a large one.
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
 
 class Constraint:
@@ -71,7 +73,7 @@ class Grammars:
             bodies = " | ".join(calls(name, parameters) for name, parameters in tools.items())
             rules.append(f"call: {_literal(OPEN)} ({bodies}) {_literal(chr(10) + CLOSE)}")
         rules.append(f'start: ("\\n\\n")? ({" | ".join(choices)})')
-        matcher = llguidance.LLMatcher(self._vocabulary, "\n".join(rules), log_level=0)
+        matcher = llguidance.LLMatcher(self._vocabulary, "\n".join(rules), log_level=0, limits=_LIMITS)
         constraint = Constraint(matcher, len(self._tokenizer))
         constraint.allowed()  # some faults show only now
         if constraint.error:

@@ -9,8 +9,9 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
+from jinja2.exceptions import SecurityError
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 MOST_SECONDS = 5.0
@@ -50,18 +51,17 @@ def _measured(context: Context, value: Any) -> Any:
     return value
 
 
-def _joined(items: Iterable[Any], separator: str = "") -> str:
+def _joined(items: Iterable[Any], separator: str = "", attribute: str | None = None) -> str:
     texts, size = [], 0
-    for text in map(str, items):
+    for text in (str(item if attribute is None else item[attribute]) for item in items):
         texts.append(text)
         _check(size := size + len(separator) + len(text))
     return separator.join(texts)
 
 
 def _replaced(text: Any, old: Any, new: Any, count: int = -1) -> str:
-    text, old, new = str(text), str(old), str(new)
-    _check(text.count(old) * len(new))
-    return text.replace(old, new, count)
+    _check(str(text).count(str(old)) * len(str(new)))
+    return str(text).replace(str(old), str(new), count)
 
 
 def _to_json(value: Any, indent: int | None = None, ensure_ascii: bool = False) -> str:
@@ -79,7 +79,7 @@ class _Measuring(NodeTransformer):
         if isinstance(node, nodes.For):
             node.body.insert(0, nodes.ExprStmt(self.generic_visit(nodes.List([]))))
         if isinstance(node, nodes.CallBlock) and isinstance(node.call, nodes.Filter):
-            node.call = node.call.node  # type: ignore[assignment]
+            node.call = node.call.node
         if isinstance(node, _MAKERS) and getattr(node, "ctx", "load") == "load":
             return nodes.Filter(node, "measured", [], [], None, None)
         return node
@@ -87,7 +87,7 @@ class _Measuring(NodeTransformer):
 
 class _Environment(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**", "%"})
-    concat = staticmethod(_joined)  # type: ignore[assignment]
+    concat = staticmethod(_joined)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         counts = [each for each in (left, right) if isinstance(each, int)]

@@ -10,7 +10,7 @@ import jinja2
 from bonsai.errors import BadRequestError, ModelFileError
 from bonsai.text.chat import Message, template_effort, tidy_messages, with_tools_as_text
 from bonsai.text.sandbox import Sandboxed
-from bonsai.text.tokenizer import Tokenizer, any_of
+from bonsai.text.tokenizer import Tokenizer, any_of, check_length
 from bonsai.weights.model import Model
 
 
@@ -81,7 +81,8 @@ class ChatTemplate:
         for disguise, index in late.items():
             content = chat[index]["content"].strip()
             text = text.replace(f"user\n{disguise}", f"system\n{content}").replace(disguise, content)
+        check_length(text := text + start)
         ids: list[int] = []
-        for index, part in enumerate(self._mark.split(text + start)):
+        for index, part in enumerate(self._mark.split(text)):
             ids += [int(part)] if index % 2 else self._tokenizer.encode(part, control=False)
         return ids

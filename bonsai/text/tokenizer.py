@@ -29,6 +29,16 @@ _ENDINGS = ("<|im_end|>", "<|endoftext|>", "<|fim_pad|>", "<|repo_name|>", "<|fi
 _MARKUP = re.compile(r"</?(think|tool_call|tool_response)>")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _CONTROL = re.compile(r"<\|\w+\|>")
+_MOST_CHARACTERS = 4 << 20  # 16 a token of the longest context
+
+
+def check_length(text: str) -> None:
+    """Making the ids of a longer text would hold the interpreter, and so every stream."""
+    if len(text) > _MOST_CHARACTERS:
+        raise BadRequestError(
+            f"the prompt is too long: it has {len(text)} characters, and the limit is {_MOST_CHARACTERS}",
+            "context_length_exceeded",
+        )
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
@@ -75,6 +85,7 @@ class Tokenizer:
 
     def encode(self, text: str, *, control: bool) -> list[int]:
         """Without `control`, the likes of <|im_end|> are spelled out as ordinary text."""
+        check_length(text)
         if _SURROGATE.search(text):
             raise BadRequestError("the text holds half of a surrogate pair, which is no character")
         ids: list[int] = []

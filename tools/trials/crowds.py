@@ -94,6 +94,8 @@ def _giants(rng: random.Random) -> dict[str, Fields]:
         "one word": {"messages": [{"role": "user", "content": "a" * 15_000_000}]},
         "markup": {"messages": [{"role": "user", "content": "<think>" * 2_000_000}]},
         "messages": {"messages": [{"role": "user", "content": "a"}] * 400_000},
+        "text within the limit": {"messages": [{"role": "user", "content": "a" * 4_000_000}]},
+        "messages within the limit": {"messages": [{"role": "user", "content": "a"}] * 16_000},
         "parts": {"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}] * 500_000}]},
         "schema": held_to(record(400_000)),
         "schema within the limit": held_to(record(5_000)),

@@ -18,7 +18,7 @@ _FATAL = {"error": "the device failed", "allocation": "the device failed", "hang
 
 
 def _faulty(trial: Trial, fault: str) -> AbstractAsyncContextManager[Subject]:
-    program = sys.executable, "-m", "tools.trials.faulty", fault
+    program = sys.executable, "-m", "tools.trials.faulty", fault, trial.folder / fault
     return subject_of(trial, program, stall_timeout_ms=3000 if fault == "hang" else 120_000)
 
 
@@ -47,10 +47,11 @@ async def lost_device(trial: Trial) -> Fields:
     for fault, cause in _FATAL.items():
         async with _faulty(trial, fault) as subject:
             questions = await _questions(subject, trial)
-            subject.server.process.send_signal(signal.SIGUSR1)
-            await subject.http.get("/health")
+            (trial.folder / fault).touch()
             refusals = await _refusals(subject, questions)
-            expect(sum(cause in each for each in refusals) == len(questions), f"{fault}: {refusals}")
+            # A socket that opens after the loss is closed at once.
+            clear = [each for each in refusals if cause in each or "1011 (internal error)" in each]
+            expect(len(clear) == len(questions), f"{fault}: {refusals}")
             health = await subject.http.get("/health")
             expect(health.status_code == 503, f"{fault}: /health says {health.text}")
             status = await trio.to_thread.run_sync(subject.server.process.wait, 30)
@@ -62,8 +63,7 @@ async def lost_device(trial: Trial) -> Fields:
 async def bad_logits(trial: Trial) -> Fields:
     async with _faulty(trial, "nan") as subject:
         questions = await _questions(subject, trial)
-        subject.server.process.send_signal(signal.SIGUSR1)
-        await subject.http.get("/health")
+        (trial.folder / "nan").touch()
         refusals = await _refusals(subject, questions)
         expect(refusals and all("not finite" in each for each in refusals), f"refused: {refusals}")
         expect(not await _refusals(subject, questions), "the server did not recover")
@@ -90,7 +90,7 @@ async def killed_writing(trial: Trial) -> Fields:
         questions = await _questions(subject, trial)
         await subject.http.delete("/cache")
         await _refusals(subject, questions[:3])
-        subject.server.process.send_signal(signal.SIGUSR1)
+        (trial.folder / "kill").touch()
         await _refusals(subject, questions[3:])
         status = await trio.to_thread.run_sync(subject.server.process.wait, 30)
         expect(status == -signal.SIGKILL, f"the server exited with {status}")

@@ -1,4 +1,4 @@
-"""`bonsai`, with a fault that SIGUSR1 sets off: python -m tools.trials.faulty FAULT serve"""
+"""`bonsai`, with a fault that strikes once a file exists: python -m tools.trials.faulty FAULT FILE serve"""
 
 import os
 import signal
@@ -12,28 +12,27 @@ import pyopencl as cl
 from bonsai.cli.main import main
 from bonsai.device.stage import Stage, Work
 
-_armed = threading.Event()
 _finish, _replace = Stage.finish, os.replace
 
 
 def _faulty_finish(stage: Stage, work: Work) -> None:
     _finish(stage, work)
-    if not _armed.is_set():
+    if not _trigger.exists():
         return
     if _fault == "error":
-        stage.runtime.queue.get_info(-1 % 2**32)
+        stage.runtime.queue.get_info(-1 % 2**32)  # type: ignore[arg-type]
     elif _fault == "allocation":
         cl.Buffer(stage.runtime.queue.context, cl.mem_flags.READ_WRITE, 1 << 50)
     elif _fault == "hang":
         threading.Event().wait()
     elif _fault == "nan" and work.logits:
         work.logits = [np.full(8, np.nan, np.float32) for _ in work.logits]
-        _armed.clear()
+        _trigger.unlink()
 
 
 def _faulty_replace(partial: str, whole: Path) -> None:
     """Dies with one entry half written, and one torn under its final name as by a power cut."""
-    if _armed.is_set() and _fault == "kill":
+    if _trigger.exists() and _fault == "kill":
         data = Path(partial).read_bytes()
         Path(partial).write_bytes(data[: len(data) // 2])
         whole.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
@@ -42,7 +41,6 @@ def _faulty_replace(partial: str, whole: Path) -> None:
 
 
 if __name__ == "__main__":
-    _fault = sys.argv.pop(1)
-    signal.signal(signal.SIGUSR1, lambda *_: _armed.set())
+    _fault, _trigger = sys.argv.pop(1), Path(sys.argv.pop(1))
     Stage.finish, os.replace = _faulty_finish, _faulty_replace  # type: ignore[assignment]
     main()

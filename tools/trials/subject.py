@@ -1,4 +1,4 @@
-"""The server on trial: a real process on a tiny stand-in, with so little memory that everything is evicted."""
+"""The server on trial: a real process on a tiny stand-in, with so little memory that all is evicted."""
 
 import os
 from collections import Counter
