@@ -191,7 +191,8 @@ class Planner:
     def _choose_piece(self, now_ms: float) -> None:
         while reader := self._next_reader():
             self._lead_in(now_ms)
-            if self._owed_ms > 0 and self._served(self._decoding):
+            # A paused beam cannot spend the budget, and may be waiting for this very read.
+            if self._owed_ms > 0 and not all(each.paused for each in self._served(self._decoding)):
                 return
             if reader.slot is None and not self._has_room(reader):
                 # Pages that an offline request shares may not come free, so look again.

@@ -45,7 +45,8 @@ class Hub(BaseHTTPRequestHandler):
         return body
 
     def do_GET(self):
-        self.wfile.write(self.do_HEAD())
+        body = self.do_HEAD()
+        self.wfile.write(body if self.path.startswith("/api/") else body[: self.server.cut_at])
 
 
 @pytest.fixture
@@ -62,6 +63,7 @@ def hub(tmp_path):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.fetched, server.refusing, server.fetch = [], False, fetch
+        server.cut_at = None
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()
@@ -76,6 +78,13 @@ def test_one_file_is_fetched_and_its_copy_outlives_the_hub(hub):
     hub.shutdown()
     hub.server_close()
     assert hub.fetch(*names) == wanted
+
+
+def test_a_download_cut_short_is_an_error_and_is_never_taken_for_the_file(hub):
+    hub.cut_at = 0
+    assert "could not download prism-ml/Bonsai-27B-gguf" in hub.fetch("bonsai-27b")[-1]
+    hub.cut_at = None
+    assert hub.fetch("bonsai-27b") == ["Bonsai-27B-Q1_0.gguf"]
 
 
 def test_a_refusal_names_the_starter(hub):
