@@ -39,7 +39,9 @@ def test_run_prints_only_the_answer(standin):
 
 
 def test_bench_reports_json(standin):
-    report = json.loads(bonsai("bench", "--model", standin(), "--repeats", 1, "--json").stdout)
+    flags = "--repeats", 1, "--kv-type", "q4", "--profile", "--json"
+    report = json.loads(bonsai("bench", "--model", standin(), *flags).stdout)
+    assert len(report["profile"]) == 2 and all(report["profile"].values())
     figures = "prefill_tokens_per_second", "decode_tokens_per_second", "peak_memory_bytes", "bandwidth_share"
     assert all(report[figure] > 0 for figure in figures)
 

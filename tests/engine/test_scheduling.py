@@ -1,14 +1,18 @@
 """Each rule of docs/scheduling.md, on the virtual clock."""
 
+import itertools
+
 import numpy as np
 import pytest
 import trio
 from structlog.testing import capture_logs
 
+from bonsai.cache.chain import Chain
 from bonsai.engine.events import Failed, Progress, Queued, Yielded
 from bonsai.engine.request import Request
 from bonsai.errors import RequestError
-from tests.engine.virtual import reply_to
+from bonsai.schedule.sequence import Sequence
+from tests.engine.virtual import reply_to, virtual_world
 
 
 async def start_stream(world, **fields):
@@ -267,3 +271,23 @@ async def test_offline_requests_leave_room_in_the_queue(world_with, autojump_clo
                 world.ask(100, offline=True)
         await (online := world.ask(100)).done.wait()
         assert online.job.outcome == "length"
+
+
+async def test_a_paused_beam_does_not_hold_up_the_read_that_it_waits_for(loaded_with, autojump_clock):
+    async with virtual_world(loaded_with(), piece_tokens=0) as world:
+        planner = world.engine.scheduler.planner  # idle, so the test can drive it
+        quick, slow = (
+            Sequence(chain=Chain(b"", "", [fork] * length), number=1, deadline_ms=0, fork=fork)
+            for fork, length in enumerate((4, 900))
+        )
+        planner.add(slow)
+        for count in itertools.count():
+            if not (step := planner.next_step(100 * count)):
+                break
+            planner.issue_step(step)
+            planner.finish_step(step, 100, 100 * (count + 1))
+            if not count:
+                planner.add(quick)
+            elif step.reader is quick:
+                planner.pause(quick)
+        assert quick.paused and not slow.remaining

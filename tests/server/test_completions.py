@@ -49,3 +49,17 @@ async def test_refusals_have_openais_shape(fields, code, stream, babbling):
 
 async def test_a_huge_body_is_refused(babbling):
     assert (await babbling.http.post(PATH, content=b" " * (17 << 20))).status_code == 413
+
+
+@pytest.mark.parametrize(
+    ("messages", "cause"),
+    [
+        ([{"role": "user", "content": "a" * (5 << 20)}], "characters, and the limit is"),
+        ([{"role": "user", "content": "a"}] * 17_000, "at most 16384"),
+        ([[]] * 200_000, "opening brackets"),
+    ],
+    ids=["characters", "messages", "brackets"],
+)
+async def test_what_would_stall_the_others_is_refused(messages, cause, babbling):
+    response = await babbling.http.post("/v1/chat/completions", json={"messages": messages})
+    assert response.status_code == 400 and cause in response.json()["error"]["message"]
