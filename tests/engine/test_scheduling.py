@@ -12,7 +12,7 @@ from bonsai.engine.events import Failed, Progress, Queued, Yielded
 from bonsai.engine.request import Request
 from bonsai.errors import RequestError
 from bonsai.schedule.sequence import Sequence
-from tests.engine.virtual import reply_to, virtual_world
+from tests.engine.virtual import reply_to
 
 
 async def start_stream(world, **fields):
@@ -273,8 +273,8 @@ async def test_offline_requests_leave_room_in_the_queue(world_with, autojump_clo
         assert online.job.outcome == "length"
 
 
-async def test_a_paused_beam_does_not_hold_up_the_read_that_it_waits_for(loaded_with, autojump_clock):
-    async with virtual_world(loaded_with(), piece_tokens=0) as world:
+async def test_a_paused_beam_does_not_hold_up_the_read_that_it_waits_for(world_with, autojump_clock):
+    async with world_with(piece_tokens=90) as world:
         planner = world.engine.scheduler.planner  # idle, so the test can drive it
         quick, slow = (
             Sequence(chain=Chain(b"", "", [fork] * length), number=1, deadline_ms=0, fork=fork)
