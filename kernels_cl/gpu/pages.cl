@@ -22,9 +22,9 @@ typedef struct {
 #define LOAD_KV(count, index, from) \
     (JOIN(convert_float, count)(((global const JOIN(uchar, count) *)(from))[index]) - KV_MIDDLE)
 #else
-#define NIBBLES2(index, from) (uint2)((global const uchar *)(from))[index] >> (uint2)(0, 4)
-#define NIBBLES4(index, from) (uint4)((global const ushort *)(from))[index] >> (uint4)(0, 4, 8, 12)
-#define NIBBLES8(index, from) (uint8)((global const uint *)(from))[index] >> (uint8)(0, 4, 8, 12, 16, 20, 24, 28)
+#define NIBBLES2(index, from) (uint2)(((global const uchar *)(from))[index]) >> (uint2)(0, 4)
+#define NIBBLES4(index, from) (uint4)(((global const ushort *)(from))[index]) >> (uint4)(0, 4, 8, 12)
+#define NIBBLES8(index, from) (uint8)(((global const uint *)(from))[index]) >> (uint8)(0, 4, 8, 12, 16, 20, 24, 28)
 #define LOAD_KV(count, index, from) (JOIN(convert_float, count)(JOIN(NIBBLES, count)(index, from) & 15u) - KV_MIDDLE)
 #endif
 
