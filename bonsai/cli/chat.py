@@ -50,6 +50,7 @@ def _note(text: str) -> None:
 async def _chat(loaded: Loaded, arguments: argparse.Namespace) -> None:
     read_line = _line_reader()
     turns: list[dict[str, Any]] = []
+    asked = turns  # ends with the last question, even if that got no reply
     async with open_engine(loaded) as engine:
         _note(f"{loaded.name} on {loaded.device}. {_HELP}")
         while True:
@@ -58,14 +59,14 @@ async def _chat(loaded: Loaded, arguments: argparse.Namespace) -> None:
                 case "/exit" | "/quit":
                     return
                 case "/new":
-                    turns = []
-                case "/retry" if turns:
-                    turns = await _take_turn(engine, arguments, turns[:-1]) or turns
+                    turns = asked = []
+                case "/retry" if asked:
+                    turns = await _take_turn(engine, arguments, asked) or turns
                 case "/help" | "/retry":
                     _note(_HELP)
                 case text if text:
-                    question = {"role": "user", "content": line.rstrip()}
-                    turns = await _take_turn(engine, arguments, [*turns, question]) or turns
+                    asked = [*turns, {"role": "user", "content": line.rstrip()}]
+                    turns = await _take_turn(engine, arguments, asked) or turns
 
 
 async def _take_turn(

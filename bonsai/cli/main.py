@@ -15,7 +15,11 @@ def _add_reply_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--system", help="the system prompt")
     add("--no-thinking", action="store_true", help="answer without reasoning first")
-    add("--reasoning-effort", choices=("low", "medium", "high"), help="(default: the model's own)")
+    add(
+        "--reasoning-effort",
+        choices=("low", "medium", "high"),
+        help="for Bonsai 2 and later (default: the model's own)",
+    )
     add("--max-tokens", type=int, help="the longest reply (default: to the end of the context)")
     for name, kind in (("temperature", float), ("top-k", int), ("top-p", float), ("min-p", float)):
         add(f"--{name}", type=kind, help="(default: the model's own)")
@@ -26,7 +30,10 @@ def _add_reply_flags(parser: argparse.ArgumentParser) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="bonsai", description="Serve Bonsai models on any OpenCL device or CPU."
+        prog="bonsai",
+        description="Serve Bonsai models on any OpenCL device or CPU.",
+        epilog="examples:\n  bonsai serve --model starter\n  bonsai chat --help",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=metadata.version("bonsai-opencl"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

@@ -8,7 +8,7 @@ import trio
 
 from bonsai.cli.terminal import as_text, request_from, set_up, show
 from bonsai.engine.engine import open_engine
-from bonsai.engine.events import Failed, Token
+from bonsai.engine.events import Done, Failed, Token
 from bonsai.engine.loading import Loaded, load
 from bonsai.engine.request import Request
 from bonsai.errors import BonsaiError
@@ -38,6 +38,7 @@ def _prompt_text(words: list[str]) -> str:
 
 
 async def _answer(loaded: Loaded, request: Request) -> None:
+    answered = cut_off = False
     async with open_engine(loaded) as engine:
         async for event in engine.submit(request):
             if isinstance(event, Failed):
@@ -45,4 +46,10 @@ async def _answer(loaded: Loaded, request: Request) -> None:
             if isinstance(event, Token):
                 reasoning = event.channel == "reasoning"
                 show(event.text, sys.stderr if reasoning else sys.stdout, dim=reasoning)
+                answered |= not reasoning
+            cut_off = isinstance(event, Done) and event.finish_reason == "length"
+    if cut_off and not answered:
+        raise BonsaiError("the token limit came before the answer; raise --max-tokens or give --no-thinking")
     show("\n", sys.stdout)
+    if cut_off:
+        show("bonsai: the answer was cut off at the token limit\n", sys.stderr)

@@ -45,7 +45,7 @@ def test_a_chat_on_a_terminal_edits_dims_remembers_and_survives_ctrl_c(standin):
 
 def test_a_chat_from_a_pipe_prints_only_answers(standin):
     command = [*BONSAI, "chat", "--model", standin(script=SCRIPT), "--temperature", "0"]
-    lines = "\ufeffOne\r\n\r\n" + "x " * 9000 + "\r\n/retry\r\nTwo"
+    lines = "\ufeffOne\r\n\r\n" + "x " * 9000 + "\r\n/retry\r\nTwo\r\n/retry"
     done = subprocess.run(command, input=lines.encode(), capture_output=True, timeout=200)
     assert (done.returncode, done.stdout) == (0, 3 * (SCRIPT[-1] + b"\n"))
-    assert re.search(rb"the prompt has \d+ tokens.*/new starts afresh", done.stderr)
+    assert len(re.findall(rb"the prompt has \d+ tokens.*/new starts afresh", done.stderr)) == 2

@@ -38,6 +38,13 @@ def test_run_prints_only_the_answer(standin):
     assert (done.returncode, done.stdout, done.stderr) == (0, "Yes.\n", "Hm")
 
 
+@pytest.mark.parametrize(("limit", "code", "cause"), [(1, 1, "before the answer"), (3, 0, "was cut off")])
+def test_run_tells_of_the_token_limit(limit, code, cause, standin):
+    model = standin(script=(b"Hm", b"</think>", b"Yes."))
+    done = bonsai("run", "Well?", "--model", model, "--temperature", 0, "--max-tokens", limit)
+    assert done.returncode == code and cause in done.stderr
+
+
 def test_bench_reports_json(standin):
     flags = "--repeats", 1, "--kv-type", "q4", "--profile", "--json"
     report = json.loads(bonsai("bench", "--model", standin(), *flags).stdout)

@@ -116,6 +116,17 @@ def test_chats_are_kept_edited_retried_and_deleted(page, scripted_url):
     expect(page.locator("#welcome")).to_be_visible()
 
 
+def test_a_refused_question_spoils_no_later_one_and_an_open_edit_is_kept(page, scripted_url):
+    visit(page, scripted_url)
+    ask(page, "x " * 9000)
+    expect(page.locator(".failure")).to_contain_text("tokens")
+    page.get_by_role("button", name="Edit").click()
+    page.get_by_label("Edit the message").fill("Half typed")
+    ask(page, "Short")
+    expect(page.locator(".content strong")).to_have_text("Bold")
+    expect(page.get_by_label("Edit the message")).to_have_value("Half typed")
+
+
 def test_the_key_is_asked_for_and_a_restart_loses_nothing(page, standin):
     model = standin(script=SCRIPT)
     with serve(model, "--api-key", KEY) as server:
@@ -162,3 +173,7 @@ def test_the_demo_shows_an_overtaking_and_the_share_can_be_changed(page, starter
 
     assert starts(long, "yielded") and starts(stream, "ride")
     assert starts(long, "read")[0] < starts(short, "read")[0] < starts(long, "read")[-1]
+
+    page.get_by_role("button", name="Run the overtaking demo").click()
+    page.get_by_role("button", name="Stop the demo").click()
+    expect(page.locator("#demo-story")).to_have_text("The demo was stopped.")

@@ -14,10 +14,12 @@ ROUTER = [sys.executable, "-m", "sglang_router.launch_router", "--policy", "cach
 ROUTER += ["--host", "127.0.0.1", "--prometheus-host", "127.0.0.1", "--health-check-interval-secs", 5]
 ROUTER += ["--balance-abs-threshold", 8]
 CHATS = 6
+KEY = "s3same"
 
 
 def test_chats_keep_their_cache_and_outlive_a_server(standin):
     serve = [*BONSAI, "serve", "--model", standin(script=(b"Hm", b"</think>", b"Yes.")), "--aliases", "*"]
+    serve += "--api-key", KEY
     random = np.random.default_rng(0)
     chats = [[] for _ in range(CHATS)]
     openings = [random.bytes(400).hex() for _ in chats]
@@ -37,7 +39,10 @@ def test_chats_keep_their_cache_and_outlive_a_server(standin):
         workers = ["--worker-urls", *(server.url for server in servers), "--prometheus-port", free_port()]
         router = stack.enter_context(running_server([*ROUTER, *workers]))
         http = stack.enter_context(httpx.Client(base_url=router.url, trust_env=False, timeout=120))
+        http.headers["authorization"] = f"Bearer {KEY}"
+        deadline = time.monotonic() + 60
         while http.get("/readiness").json().get("healthy_workers") != 2:
+            assert time.monotonic() < deadline, router.log.read_text()
             time.sleep(0.2)
         pool = stack.enter_context(ThreadPoolExecutor(CHATS))
 

@@ -40,7 +40,9 @@ function ask(index, content) {
   notify(obstacle);
   if (obstacle) return false;
   const asked = [...chat.messages.slice(0, index), { role: "user", content }];
-  const said = asked.filter((message) => message.content || message.reasoning);
+  // A question that got no reply is left out: if it was too long, it would fail every later one too.
+  const empty = (message) => message && !message.content && !message.reasoning;
+  const said = asked.filter((message, at) => !empty(message) && !(message.role === "user" && empty(asked[at + 1])));
   const messages = [
     { role: "system", content: settings.system ?? "" },
     ...said.map(({ role, content, reasoning }) => ({ role, content, reasoning_content: reasoning || null })),
@@ -75,7 +77,9 @@ function showList() {
     const deleter = Object.assign(button("×", () => remove(chat)), { ariaLabel: `Delete ${title}` });
     return element("li", {}, opener, deleter);
   });
+  const focused = byId("chat-list").contains(document.activeElement);
   byId("chat-list").replaceChildren(...rows);
+  if (focused) (byId("chat-list").querySelector("[aria-current=true]") ?? draft).focus();
 }
 
 function showAll() {
@@ -129,8 +133,7 @@ byId("composer").onsubmit = (event) => {
 };
 draft.oninput = () => save(draftName(current), draft.value);
 draft.onkeydown = (event) => {
-  // A phone's keyboard has no Shift-Enter, so there Enter is a new line.
-  if (!sends(event) || matchMedia("(pointer: coarse)").matches) return;
+  if (!sends(event)) return;
   event.preventDefault();
   byId("composer").requestSubmit();
 };
@@ -140,7 +143,8 @@ byId("new-chat").onclick = () => {
   draft.focus();
 };
 addEventListener("keydown", (event) => event.key === "Escape" && !byId("settings").open && stop());
-addEventListener("pagehide", () => replies.forEach((_, chat) => keep(chat)));
+// A phone may discard a hidden tab without a word.
+for (const name of ["pagehide", "visibilitychange"]) addEventListener(name, () => replies.forEach((_, chat) => keep(chat)));
 addEventListener("storage", ({ key }) => {
   // Another tab has changed a chat. Going on from the old copy would overwrite what it added.
   const id = key?.split(".chat.")[1];

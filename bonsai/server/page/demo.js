@@ -4,11 +4,13 @@ import { server } from "./server.js";
 
 const READ_SECONDS = 6;
 
-export async function runDemo({ read_rate, context, kv_tokens, slots }, tell) {
+export async function runDemo({ read_rate, context, kv_tokens, slots }, tell, stopped) {
   if (slots < 2) return tell("The demo needs a server with two slots or more.");
   const room = Math.min(context, kv_tokens / 2);
   const length = Math.floor(Math.min(Math.max((read_rate ?? 200) * READ_SECONDS, 192), room - 16, 32768));
   const requests = [];
+  const cancelAll = () => requests.forEach((request) => request.cancel());
+  stopped.onabort = cancelAll;
   let streamed = 0;
 
   // `reached` comes at the first frame that passes `test`, and `ended` with the last.
@@ -21,6 +23,7 @@ export async function runDemo({ read_rate, context, kv_tokens, slots }, tell) {
     };
     // A new salt keeps the cache from spoiling a second run.
     requests.push(server.generate({ ...fields, ignore_eos: true, cache_salt: randomId() }, listen, label));
+    if (stopped.aborted) cancelAll();
     return { reached: reached.promise, ended: ended.promise };
   }
 
@@ -37,7 +40,7 @@ export async function runDemo({ read_rate, context, kv_tokens, slots }, tell) {
   const short = await start("short question", { prompt: "2 + 2 =", max_tokens: 8 }).ended;
   if (short.timings) tell(`The short question got its first token in ${duration(short.timings.first_token_ms)}. The long read goes on…`);
   const read = await long.ended;
-  for (const request of requests) request.cancel();
+  cancelAll();
   const failure = [await stream.ended, short, read].find((frame) => frame.type === "error");
   if (failure) return tell(`The demo failed: ${failure.message}.`);
   tell(

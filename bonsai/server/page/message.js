@@ -4,7 +4,11 @@ import { showMarkdown } from "./markdown.js";
 
 const ENDINGS = { cancelled: "stopped", length: "cut off at the token limit" };
 
-export const sends = (event) => event.key === "Enter" && !event.shiftKey && !event.isComposing;
+// A phone's keyboard has no Shift-Enter, so there Enter is a new line.
+export const sends = (event) =>
+  event.key === "Enter" && !event.shiftKey && !event.isComposing && !matchMedia("(pointer: coarse)").matches;
+
+const edits = new WeakMap(); // by message: an open edit's text, which outlives a redraw
 
 export function questionView(message, resend) {
   const text = element("p", { className: "text" }, message.content);
@@ -12,9 +16,11 @@ export function questionView(message, resend) {
   const node = element("article", { className: "user", ariaLabel: "You" }, text, actions);
 
   function edit() {
-    const field = element("textarea", { value: message.content, ariaLabel: "Edit the message" });
+    const field = element("textarea", { value: edits.get(message) ?? message.content, ariaLabel: "Edit the message" });
+    field.oninput = () => edits.set(message, field.value);
     const save = () => field.value.trim() && resend(field.value);
     const cancel = () => {
+      edits.delete(message);
       node.replaceChildren(text, actions);
       actions.lastChild.focus();
     };
@@ -29,6 +35,7 @@ export function questionView(message, resend) {
     node.replaceChildren(field, element("footer", {}, hint, button("Cancel", cancel), button("Send again", save)));
     field.focus();
   }
+  if (edits.has(message)) edit();
   return { node };
 }
 
@@ -53,7 +60,7 @@ export function replyView(message, retry) {
     summary.textContent = live && !message.content ? "Reasoning…" : "Reasoning";
     if (reasoning.open) showMarkdown(thoughts, message.reasoning);
     showMarkdown(content, message.content);
-    const error = message.error ?? (live || message.done ? "" : "the page was closed");
+    const error = message.error ?? (live || message.done ? "" : "the page was closed, or another tab is still writing it");
     failure.textContent = error && `This reply did not finish: ${error}.`;
     footer.hidden = Boolean(live);
     figures.textContent = message.done ? describe(message.done) : "";

@@ -18,9 +18,10 @@ function showState() {
     return budget ? [gauge(name, `${size(bytes)} of ${size(budget)}`, budget, ["cached", bytes])] : [];
   };
   const pages = `${count(kv_tokens_used)} in use, ${count(kv_tokens_cached)} cached, of ${count(kv_tokens)}`;
+  const parked = Math.max(slots_used - slots, 0);
   const reuse = `${count(cache.cached_tokens)} of ${count(cache.prompt_tokens)}`;
   byId("gauges").replaceChildren(
-    gauge("Slots", `${slots_used} of ${slots} in use, ${waiting} waiting`, slots, ["decode", slots_used]),
+    gauge("Slots", `${slots_used - parked} of ${slots} in use, ${parked} parked, ${waiting} waiting`, slots, ["decode", slots_used - parked]),
     gauge("KV tokens", pages, kv_tokens, ["decode", kv_tokens_used], ["cached", kv_tokens_cached]),
     ...stored("Cache in RAM", cache.host),
     ...stored("Cache on disk", cache.disk),
@@ -45,14 +46,19 @@ server.addEventListener("timeline", ({ detail: entry }) => {
 // A server that has restarted numbers its requests and its time afresh.
 server.addEventListener("status", () => server.status === "ready" && clearLanes({ all: true }));
 
+let demo;
 byId("demo").onclick = async ({ target }) => {
   const tell = (text) => (byId("demo-story").textContent = text);
-  if (target.ariaDisabled === "true") return;
+  if (demo) return demo.abort();
   if (!state || server.status !== "ready") return tell("The server is not connected.");
-  target.ariaDisabled = true; // `disabled` would drop the keyboard's focus
+  const label = target.textContent;
+  target.textContent = "Stop the demo";
+  demo = new AbortController();
   clearLanes({ all: false });
-  await runDemo(state, tell);
-  target.ariaDisabled = false;
+  await runDemo(state, tell, demo.signal);
+  if (demo.signal.aborted) tell("The demo was stopped.");
+  target.textContent = label;
+  demo = undefined;
 };
 
 form.oninput = () => (edited = true);

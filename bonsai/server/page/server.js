@@ -2,6 +2,7 @@
 import { settings } from "./settings.js";
 
 const LONGEST_PAUSE_MS = 3000;
+const CANCEL_WITHIN_MS = 15000; // longer than a piece of a read
 const key = () => (settings.key ?? "").trim();
 // A subprotocol may hold only some characters.
 const encoded = (text) => encodeURIComponent(text).replaceAll("(", "%28").replaceAll(")", "%29");
@@ -32,12 +33,7 @@ class Server extends EventTarget {
       this.#tell("ready");
     };
     socket.onmessage = ({ data }) => this.#receive(JSON.parse(data));
-    socket.onclose = ({ code }) => {
-      const message = code === 1009 ? "the chat is larger than the server takes" : "the connection was lost";
-      this.#socket = undefined;
-      this.#tryLater("away");
-      for (const id of this.#listeners.keys()) this.#receive({ type: "error", id, message });
-    };
+    socket.onclose = ({ code }) => this.#drop(code === 1009 ? "the chat is larger than the server takes" : "the connection was lost");
   }
 
   retryNow() {
@@ -50,7 +46,21 @@ class Server extends EventTarget {
     this.#listeners.set(id, listen);
     if (this.status === "ready") this.#send({ ...fields, type: "generate", id });
     else queueMicrotask(() => this.#receive({ type: "error", id, message: "the server is not connected" }));
-    return { cancel: () => this.#send({ type: "cancel", id }) };
+    return { cancel: () => this.#cancel(id) };
+  }
+
+  // After sleep or a change of network, a socket can look open and be dead.
+  #cancel(id) {
+    this.#send({ type: "cancel", id });
+    setTimeout(() => this.#listeners.has(id) && this.#drop("the server did not answer"), CANCEL_WITHIN_MS);
+  }
+
+  #drop(message) {
+    this.#socket.onclose = this.#socket.onmessage = null;
+    this.#socket.close();
+    this.#socket = undefined;
+    this.#tryLater("away");
+    for (const id of this.#listeners.keys()) this.#receive({ type: "error", id, message });
   }
 
   watch() {
