@@ -20,7 +20,17 @@ _ITEM_CHARACTERS = 8  # what a place in a list or mapping counts for
 _MOST_NUMBER_BITS = 64
 # These can do any amount of work in one call, and no template of these models has them.
 _REFUSED_FILTERS = "batch center format indent pprint round slice sum urlize wordwrap"
-_REFUSED_METHODS = "center expandtabs format format_map ljust rjust to_bytes translate zfill"
+_REFUSED_METHODS = {
+    "center",
+    "expandtabs",
+    "format",
+    "format_map",
+    "ljust",
+    "rjust",
+    "to_bytes",
+    "translate",
+    "zfill",
+}
 _MAKERS = nodes.BinExpr, nodes.Call, nodes.Concat, nodes.Dict, nodes.Filter, nodes.List, nodes.Tuple
 
 _deadline: ContextVar[float] = ContextVar("deadline")
@@ -102,7 +112,7 @@ class _Environment(ImmutableSandboxedEnvironment):
     def wrap_str_format(self, value: Any) -> Any:
         """Jinja shows it every attribute that a template reads."""
         text, name = getattr(value, "__self__", None), getattr(value, "__name__", None)
-        if isinstance(text, str | bytes | int) and name in _REFUSED_METHODS.split():
+        if isinstance(text, str | bytes | int) and name in _REFUSED_METHODS:
             raise SecurityError(f"it uses {name}, which is not allowed")
         if isinstance(text, str | bytes) and name == "join":
             return lambda items: _joined(items, str(text))

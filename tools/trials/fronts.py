@@ -11,7 +11,7 @@ from websockets.trio.client import ClientConnection, connect
 
 Fields = dict[str, Any]
 FRONTS = "/ws", "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
-_WORDS = "oak pine root moss wire pot leaf bark soil trim grow old", "松 盆栽 🌳 é"
+_WORDS = "oak pine root moss wire pot leaf bark soil trim grow old 松 盆栽 🌳 é"
 _TEXT_KEYS = "text", "content", "delta", "thinking", "reasoning_content"
 _ENDS = "done", "error", "message_stop", "response.completed", "response.incomplete", "response.failed"
 
@@ -30,7 +30,7 @@ def expect(holds: object, otherwise: str) -> None:
 
 
 def words(rng: random.Random, count: int) -> str:
-    return " ".join(rng.choices(" ".join(_WORDS).split(), k=count))
+    return " ".join(rng.choices(_WORDS.split(), k=count))
 
 
 def fields_for(front: str, text: str, tokens: int, **more: Any) -> Fields:

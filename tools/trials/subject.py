@@ -16,9 +16,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from tools.servers import BONSAI, Server, running_server
 from tools.trials.fronts import expect
 
-SLOTS, QUEUE = 3, 24
+QUEUE = 24
 _SETTINGS = {
-    "context": 1024, "slots": SLOTS, "parking": 1, "chunk": 24, "queue_limit": QUEUE, "cache_device": "256KB",
+    "context": 1024, "slots": 3, "parking": 1, "chunk": 24, "queue_limit": QUEUE, "cache_device": "256KB",
     "cache_host": "512KB", "checkpoint_host": "3MB", "cache_disk": "2MB", "checkpoint_disk": "8MB",
     "checkpoint_every": 128, "drain_ms": 0,
 }  # fmt: skip
