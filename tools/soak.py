@@ -39,7 +39,7 @@ def main() -> None:
     given = parser.parse_args()
     if unknown := set(given.trials) - set(TRIALS):
         parser.error(f"no such trial: {', '.join(sorted(unknown))}")
-    process = psutil.Process()
+    process = psutil.Process()  # its clients need as many files as the server
     process.rlimit(psutil.RLIMIT_NOFILE, (process.rlimit(psutil.RLIMIT_NOFILE)[1],) * 2)
     for name in given.trials or TRIALS:
         with tempfile.TemporaryDirectory() as folder:

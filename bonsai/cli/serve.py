@@ -2,6 +2,7 @@
 
 import argparse
 import signal
+import sys
 import time
 from collections.abc import AsyncIterator
 
@@ -18,6 +19,7 @@ from bonsai.server.hosting import host, listen, url_of
 
 _log = structlog.get_logger()
 _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
+_MANY_FILES = 10_240  # the most that macOS grants
 _LAST_WORDS_S = 3  # for what is left of each reply to reach its client
 _FAILED_LINGER_S = 3  # for a health check to see the 503
 
@@ -25,7 +27,18 @@ _FAILED_LINGER_S = 3  # for a health check to see the 503
 def main(arguments: argparse.Namespace) -> None:
     config = load_config(vars(arguments))
     configure_logs(config.log_level)
+    _allow_many_sockets()
     trio.run(_serve_until_signalled, config)
+
+
+def _allow_many_sockets() -> None:
+    """A shell's usual limit is 1,024 open files, or 256 on macOS."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        most = _MANY_FILES if hard == resource.RLIM_INFINITY else hard
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
 
 
 async def _serve_until_signalled(config: Config) -> None:

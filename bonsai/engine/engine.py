@@ -109,6 +109,7 @@ class Engine:
             "running": running,
             "slots": plan.slots,
             "slots_used": plan.states - pool.free_slots,
+            "parked": planner.parked,
             "context": plan.context,
             "kv_tokens": plan.pages * PAGE,
             "kv_tokens_used": (plan.pages - pool.free_pages) * PAGE,

@@ -89,6 +89,11 @@ class Planner:
     def started(self) -> list[Sequence]:
         return self._reading + self._decoding
 
+    @property
+    def parked(self) -> int:
+        """How many hold their state while they wait for a shorter read, or for the online requests."""
+        return len(self.started) - len(self._served(self._decoding) + self._served(self._reading)[-1:])
+
     def set_sharing(self, sharing: Sharing) -> None:
         """What the old settings still owe is forgotten, or a mistaken floor would go on holding up reads."""
         self.sharing, self._owed_ms, self._last_read_end = sharing, min(self._owed_ms, 0), None

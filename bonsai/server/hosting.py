@@ -48,6 +48,9 @@ def listen(config: Config) -> trio.SocketListener:
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         # A send to a client that has stopped reading cannot be cancelled; this ends it.
         server.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _DEAF_CLIENT_MS)
+        # An idle socket whose client has vanished would stay open for ever.
+        server.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        server.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _DEAF_CLIENT_MS // 1000)
     return trio.SocketListener(trio.socket.from_stdlib_socket(server))
 
 

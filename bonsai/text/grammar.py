@@ -18,6 +18,9 @@ from bonsai.text.tool_calls import CLOSE, OPEN, Schemas, referred, types_of
 _LAYOUT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
 # A verbose error lists the whole grammar, which takes seconds for a large one.
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+_MOST_PROPERTIES = 5000
+# Work grows with the square of an object's optional properties, and near 500 llguidance gives up mid-reply.
+_MOST_OPTIONAL = 480
 
 
 class Constraint:
@@ -65,6 +68,7 @@ class Grammars:
         self, field: str, schema: Mapping[str, Any] | None, tools: Schemas, several: bool
     ) -> Constraint:
         """The content is a value of `schema`, or calls to `tools`. `field` is blamed if they are unusable."""
+        _check_size(field, [schema, *tools.values()])
         choices = [] if schema is None else [_json(schema)]
         rules = ['text[suffix="\\n</parameter>\\n"]: /(.|\\n)*/']
         if tools:
@@ -79,6 +83,21 @@ class Grammars:
         if constraint.error:
             raise BadRequestError(f"{field}: the schema cannot be enforced: {constraint.error[:300]}")
         return constraint
+
+
+def _check_size(field: str, schemas: list[Any]) -> None:
+    total, unseen = 0, schemas.copy()
+    while unseen:
+        if isinstance(node := unseen.pop(), list):
+            unseen += node
+        elif isinstance(node, dict):
+            properties, required = node.get("properties"), node.get("required")
+            properties = properties if isinstance(properties, dict) else {}
+            if (total := total + len(properties)) > _MOST_PROPERTIES:
+                raise BadRequestError(f"{field}: there are over {_MOST_PROPERTIES:,} properties to enforce")
+            if len(properties) - (len(required) if isinstance(required, list) else 0) > _MOST_OPTIONAL:
+                raise BadRequestError(f"{field}: an object has over {_MOST_OPTIONAL} optional properties")
+            unseen += [*properties.values(), *(each for each in node.values() if each is not properties)]
 
 
 def _literal(text: str) -> str:

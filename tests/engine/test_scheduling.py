@@ -179,6 +179,7 @@ async def test_a_cancel_stops_the_work_within_a_step_in_every_state(world_with, 
         reading = world.ask(2000)
         await trio.sleep(0.5)
         assert parked.of(Yielded) and reading.of(Progress) and not queued.of(Progress)
+        assert world.engine.state()["parked"] == 1
         rows = world.device.rows
         for client in world.clients:
             client.job.cancel()

@@ -152,6 +152,20 @@ async def test_a_model_that_only_babbles_is_held_to_its_tools_after_its_reasonin
             )
 
 
+def held_to(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+
+
+def record(count):
+    return {"type": "object", "properties": {f"key{index}": {"type": "null"} for index in range(count)}}
+
+
+async def test_the_widest_object_allowed_is_enforced(babbling):
+    wanted = held_to(record(480) | {"additionalProperties": False})
+    [choice] = await complete(babbling, max_tokens=6, logit_bias={ord("}"): -100}, **wanted)
+    assert choice["text"].strip().startswith('{"')
+
+
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
@@ -163,10 +177,9 @@ async def test_a_model_that_only_babbles_is_held_to_its_tools_after_its_reasonin
         ({"logit_bias": {"x": 1}}, "logit_bias"),
         ({"stop_token_ids": [-1]}, "stop_token_ids"),
         ({"tool_choice": "required"}, "tool_choice"),
-        (
-            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "tree"}}}},
-            "response_format",
-        ),
+        (held_to({"type": "tree"}), "response_format"),
+        (held_to({"items": record(481)}), "480 optional"),
+        (held_to({"anyOf": [record(400)] * 13}), "5,000 properties"),
         ({"suffix": "x"}, "suffix"),
     ],
 )

@@ -86,8 +86,8 @@ def _giants(rng: random.Random) -> dict[str, Fields]:
     def held_to(schema: Fields) -> Fields:
         return hello | {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
 
-    def record(count: int) -> Fields:
-        return {"type": "object", "properties": {f"key{index}": {"type": "string"} for index in range(count)}}
+    def record(count: int, name: str = "key") -> Fields:
+        return {"type": "object", "properties": {f"{name}{at}": {"type": "string"} for at in range(count)}}
 
     return {
         "text": {"messages": [{"role": "user", "content": words(rng, 3_000_000)}]},
@@ -98,7 +98,9 @@ def _giants(rng: random.Random) -> dict[str, Fields]:
         "messages within the limit": {"messages": [{"role": "user", "content": "a"}] * 16_000},
         "parts": {"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}] * 500_000}]},
         "schema": held_to(record(400_000)),
-        "schema within the limit": held_to(record(5_000)),
+        "wide object": held_to(record(5_000)),
+        "schema within the limit": held_to({"anyOf": [record(480, name) for name in "abcdefghij"]}),
+        "merged objects": held_to({"allOf": [record(480, name) for name in "abcdefghij"]}),
         "enum": held_to({"enum": [words(rng, 4) for _ in range(30_000)]}),
         "pattern": held_to({"type": "string", "pattern": "^(.*a.{200}){50}$"}),
         "stop list": hello | {"stop": [str(index) for index in range(1_000_000)]},

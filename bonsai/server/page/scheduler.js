@@ -12,13 +12,12 @@ const size = (bytes) => (bytes < 1e9 ? `${count(bytes / 1e6)} MB` : `${(bytes / 
 const gauge = (name, text, ...amounts) => element("div", {}, element("b", {}, name), element("span", {}, text), bar(...amounts));
 
 function showState() {
-  const { slots, slots_used, waiting, kv_tokens, kv_tokens_used, kv_tokens_cached, cache, sharing } = state;
+  const { slots, slots_used, parked, waiting, kv_tokens, kv_tokens_used, kv_tokens_cached, cache, sharing } = state;
   const stored = (name, { blocks, checkpoints }) => {
     const [bytes, budget] = ["bytes", "budget_bytes"].map((key) => blocks[key] + checkpoints[key]);
     return budget ? [gauge(name, `${size(bytes)} of ${size(budget)}`, budget, ["cached", bytes])] : [];
   };
   const pages = `${count(kv_tokens_used)} in use, ${count(kv_tokens_cached)} cached, of ${count(kv_tokens)}`;
-  const parked = Math.max(slots_used - slots, 0);
   const reuse = `${count(cache.cached_tokens)} of ${count(cache.prompt_tokens)}`;
   byId("gauges").replaceChildren(
     gauge("Slots", `${slots_used - parked} of ${slots} in use, ${parked} parked, ${waiting} waiting`, slots, ["decode", slots_used - parked]),
