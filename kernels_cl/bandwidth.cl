@@ -14,7 +14,7 @@ kernel void read_memory(global const uints *data, int vectors, global uints *sin
     uints mixed = 0;
     for (int i = 0; i < vectors; i++) {
 #ifdef X86
-        __builtin_prefetch((const char *)(size_t)(data + i) + 2048);
+        __builtin_prefetch((const char *)(size_t)(data + i) + 4096, 0, 2);
 #endif
         mixed ^= data[i * step];
     }

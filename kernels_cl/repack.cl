@@ -107,6 +107,6 @@ kernel void repack(global const uchar *source, int rows, global Group *tiles, in
         uint words[GROUP_WORDS] = {0};
         global const uchar *from = source + (row * groups + group) * ROW_GROUP_BYTES;
         to->scales[lane] = row < rows ? read_group(from, words, faults) : 0;
-        UNROLL for (int word = 0; word < GROUP_WORDS; word++) WORD(to, word, lane) = finish_word(words[word]);
+        UNROLL for (int word = 0; word < GROUP_WORDS; word++) put_word(to, word, lane, words[word]);
     }
 }

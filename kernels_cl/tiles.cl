@@ -34,13 +34,13 @@ typedef struct {
 #define FIELD(weight) (BITS == 1 ? (weight) % 16 * 2 + (weight) / 16 : (weight) * BITS)
 #define FIELD_MASK ((1u << BITS) - 1)
 
-INLINE uint finish_word(uint planes) {
+INLINE void put_word(global Group *group, int index, int column, uint planes) {
     uint word = 0;
     UNROLL for (int i = 0; i < 32 / BITS; i++) {
         int weight = (int)(CODES(planes, i / 4) >> i % 4 * 8 & 0xff) - ZERO_CODE;
         word |= (BITS == 1 ? weight < 0 : weight & FIELD_MASK) << FIELD(i);
     }
-    return word;
+    WORD(group, index, column) = word;
 }
 
 INLINE float4 whole_weights(global const Group *group, int lane, int quad) {
@@ -51,13 +51,33 @@ INLINE float4 whole_weights(global const Group *group, int lane, int quad) {
 
 #else
 
-#define WORD(group, word, column) (group)->words[word][column]
+#if defined(AVX2) && BITS == 1
 
-INLINE uint finish_word(uint planes) { return planes; }
+// A byte shuffle has one table for a whole vector, so the like bytes of all the columns' words lie together.
+// Their order is the one that tile_shuffles.cl undoes as it widens its sums.
+#define BYTE(group, index, column, byte) ((global uchar *)(group)->words[index]) \
+    [(byte) * TILE + ((column) & 4) * 4 + ((column) & 16) / 2 + ((column) & 3) * 2 + ((column) & 8) / 8]
+
+INLINE void put_word(global Group *group, int index, int column, uint planes) {
+    UNROLL for (int byte = 0; byte < 4; byte++) BYTE(group, index, column, byte) = planes >> 8 * byte;
+}
+
+INLINE uint get_word(global const Group *group, int index, int column) {
+    uint planes = 0;
+    UNROLL for (int byte = 0; byte < 4; byte++) planes |= (uint)BYTE(group, index, column, byte) << 8 * byte;
+    return planes;
+}
+
+#else
+
+INLINE void put_word(global Group *group, int index, int column, uint planes) { group->words[index][column] = planes; }
+INLINE uint get_word(global const Group *group, int index, int column) { return group->words[index][column]; }
+
+#endif
 
 // Four of a row's weights, before their scale.
 INLINE float4 whole_weights(global const Group *group, int lane, int quad) {
-    return convert_float4(as_uchar4(CODES(group->words[quad / PLANES][lane], quad % PLANES))) - ZERO_CODE;
+    return convert_float4(as_uchar4(CODES(get_word(group, quad / PLANES, lane), quad % PLANES))) - ZERO_CODE;
 }
 
 #endif

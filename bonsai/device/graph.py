@@ -38,7 +38,7 @@ class Graph:
         self.operations: Operations = (
             GpuOperations(runtime, kernels, model)
             if isinstance(kernels, GpuSet)
-            else SimdOperations(runtime, kernels, shape)
+            else SimdOperations(runtime, kernels, model)
         )
         layers = Layers(runtime, self.operations, model, plan, progress)
         self.step, self.accepted = layers.step, layers.accepted

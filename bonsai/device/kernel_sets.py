@@ -18,10 +18,11 @@ class SimdSet:
     vectors: int  # vectors of outputs that a product keeps in registers for each of those rows
     macros: tuple[str, ...] = ()
     cpu_flags: frozenset[str] = frozenset()
+    has_tables: bool = False  # 1-bit products look their sums up
 
     @property
     def label(self) -> str:
-        return self.name
+        return self.name + " with vbmi" * ("avx512vbmi" in self.cpu_flags)
 
 
 @dataclass(frozen=True)
@@ -62,10 +63,12 @@ class GpuSet:
 KernelSet = SimdSet | GpuSet
 
 _AVX2 = frozenset({"avx2", "fma", "f16c"})
+_VNNI512 = SimdSet("vnni512", 16, 6, 2, ("X86", "VNNI_EVEX"), _AVX2 | {"avx512bw", "avx512_vnni"})
 _X86_SETS = (
-    SimdSet("vnni512", 16, 6, 2, ("X86", "VNNI_EVEX"), _AVX2 | {"avx512bw", "avx512_vnni"}),
+    replace(_VNNI512, cpu_flags=_VNNI512.cpu_flags | {"avx512vbmi"}, has_tables=True),
+    _VNNI512,
     SimdSet("vnni", 8, 4, 2, ("X86", "VNNI_VEX"), _AVX2 | {"avx_vnni"}),
-    SimdSet("avx2", 8, 4, 2, ("X86", "AVX2"), _AVX2),
+    SimdSet("avx2", 8, 4, 2, ("X86", "AVX2"), _AVX2, has_tables=True),
 )
 PLAIN = SimdSet("plain", 8, 2, 1)
 
@@ -90,7 +93,7 @@ GPU_MMA = replace(
     many=Products("mma", 32),
     tuning=Tuning(few_teams=16, few_up_to=8, many_rows=32, many_teams=4),
 )
-NAMES = tuple(each.name for each in (XMX16, XMX8, GPU, *_X86_SETS, PLAIN))
+NAMES = tuple(each.name for each in (XMX16, XMX8, GPU, *_X86_SETS[1:], PLAIN))
 
 
 def candidates(device: Device, name: str) -> Iterator[tuple[KernelSet, str | None]]:

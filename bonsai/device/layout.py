@@ -88,7 +88,7 @@ def projected_width(shape: Shape) -> int:
     return round_up(columns, TILE) + 4 * TILE
 
 
-def scratch_bytes(shape: Shape, rows: int, outputs: int, partial_places: int) -> dict[str, int]:
+def scratch_bytes(shape: Shape, rows: int, outputs: int, partial_places: int, tables: bool) -> dict[str, int]:
     """The buffers that all layers share, for steps of up to `rows` rows."""
     attention, delta = shape.attention, shape.deltanet
     value_width = delta.value_width if delta else 0
@@ -103,7 +103,7 @@ def scratch_bytes(shape: Shape, rows: int, outputs: int, partial_places: int) ->
         "recalled": value_width,
     } | dict.fromkeys(("hiddens", "draft_input", "draft_residual"), shape.width * shape.draft_layer)
     return {name: 4 * rows * floats for name, floats in floats_a_row.items()} | {
-        "blocks": round_up(rows, ROW_PADDING) * widest // 32 * 40,
+        "blocks": round_up(rows, ROW_PADDING) * widest // 32 * (320 if tables else 40),
         "partials": 4 * partial_places * attention.heads * (attention.head_size + 16),
         "runs": 272 * outputs * divide_up(shape.vocabulary, RUN_LOGITS),
         "picked": 260 * outputs,

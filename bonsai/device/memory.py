@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from bonsai.device import gpu, layout, simd
-from bonsai.device.kernel_sets import GpuSet, KernelSet
+from bonsai.device.kernel_sets import GpuSet, KernelSet, SimdSet
 from bonsai.device.layout import DRAFT_ROWS, PAGE, SCORED_ROWS, TileFormat, divide_up
 from bonsai.device.plan import MemoryPlan
 from bonsai.errors import BonsaiError
@@ -40,7 +40,9 @@ def scratch_bytes(shape: Shape, kernels: KernelSet, rows: int, states: int) -> d
     on_gpu = isinstance(kernels, GpuSet)
     places = (gpu if on_gpu else simd).partial_places(rows, states)
     trials = 0 if on_gpu else min(states, DRAFT_ROWS // 2)  # a GPU runs drafts through its registers
-    sizes = layout.scratch_bytes(shape, rows, states + SCORED_ROWS, places)
+    sizes = layout.scratch_bytes(
+        shape, rows, states + SCORED_ROWS, places, isinstance(kernels, SimdSet) and kernels.has_tables
+    )
     return sizes | {"trial": trials * layout.layer_state_bytes(shape)[0]}
 
 

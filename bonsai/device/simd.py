@@ -9,7 +9,8 @@ from bonsai.device.kernel_sets import SimdSet
 from bonsai.device.layout import FLOAT_OUTPUTS, TILE, TileFormat, divide_up
 from bonsai.device.operations import Arguments, Counts, Launch
 from bonsai.device.runtime import Argument, Runtime
-from bonsai.weights.model import Shape
+from bonsai.weights.model import Model
+from bonsai.weights.tensor import Q1_0
 
 _SPLITS = 4  # parts in which attention reduces a context
 
@@ -23,8 +24,9 @@ def _each_row(counts: Counts) -> tuple[int, int]:
 
 
 class SimdOperations:
-    def __init__(self, runtime: Runtime, kernels: SimdSet, shape: Shape) -> None:
-        self._runtime, self._kernels, self._shape = runtime, kernels, shape
+    def __init__(self, runtime: Runtime, kernels: SimdSet, model: Model) -> None:
+        self._runtime, self._kernels, self._shape = runtime, kernels, model.shape
+        self._tables = kernels.has_tables and any(each.packing == Q1_0 for each in model.tensors.values())
         self._on_cpu = runtime.device.is_cpu
         self._state_columns = 4 * kernels.lanes
         self._attention_rows = 8 if self._on_cpu else 1
@@ -36,7 +38,8 @@ class SimdOperations:
             "simd/activations",
             *(name if name in ("tiles", "kv") else f"simd/{name}" for name in files),
         )
-        return self._runtime.program(*paths, LANES=kernels.lanes, ROW_GROUP=kernels.row_group, **constants)
+        constants |= {"LANES": kernels.lanes, "ROW_GROUP": kernels.row_group, "TABLES": int(self._tables)}
+        return self._runtime.program(*paths, **constants)
 
     def _launch(
         self, program: cl.Program, name: str, grid: Callable[[Counts], tuple[int, int]], arguments: Arguments
@@ -54,7 +57,9 @@ class SimdOperations:
         def grid(counts: Counts) -> tuple[int, int]:
             return outputs // TILE, 1 if self._on_cpu else divide_up(counts.rows, self._kernels.row_group)
 
-        program = self._program("tiles", "matmul", **tiles.constants, VECTORS=self._kernels.vectors)
+        shuffles = tiles.bits == 1 and "AVX2" in self._kernels.macros
+        files = "tiles", "tile_shuffles" if shuffles else "tile_products", "matmul"
+        program = self._program(*files, **tiles.constants, VECTORS=self._kernels.vectors)
         return self._launch(program, "matmul", grid, arguments)
 
     def float_product(self, outputs: int, arguments: Arguments) -> Launch:

@@ -6,6 +6,11 @@ typedef struct {
     int quads[BLOCK / 4];
     float scale;
     int minus_sum;
+#if TABLES
+    int minus_size;
+    // By the nibble of a byte, the low or high part of the entries, and the byte of a word.
+    uint4 tables[2][2][4] __attribute__((aligned(64)));
+#endif
 } Block;
 
 // Rows lie in groups of ROW_GROUP, interleaved block by block, so a product reads one stream.
@@ -48,6 +53,28 @@ INLINE float largest_size(global const float *values, const int count) {
     return as_float(max_ints(sizes));
 }
 
+#if TABLES
+// For 1-bit products: a table for the four inputs that meet each nibble of a word of weights. An entry sums
+// the sizes of those whose signs agree with the weights', so a product is twice its eight entries less the
+// sizes of all 32. Entries reach 508; split at bit 4, eight of them add up in bytes.
+INLINE void fill_tables(global Block *block) {
+    const short16 nibbles = (short16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+    short16 sizes = 0;
+    UNROLL for (int i = 0; i < BLOCK / 4; i++) {
+        short16 entries = 0;
+        UNROLL for (short bit = 0; bit < 4; bit++) {
+            short16 input = ((global const char *)block->quads)[i % 2 * 16 + 4 * bit + i / 2];
+            short16 product = (nibbles >> bit & (short)1) != (short)0 ? input : -input;
+            entries += LARGER(product, (short16)0);
+        }
+        block->tables[i % 2][0][i / 2] = as_uint4(convert_uchar16(entries & (short)15));
+        block->tables[i % 2][1][i / 2] = as_uint4(convert_uchar16(entries >> (short)4));
+        sizes += entries;
+    }
+    block->minus_size = -(sizes.s0 + sizes.sf);  // every input agrees with one of two opposite nibbles
+}
+#endif
+
 INLINE void quantize_block(global const float *values, global Block *block) {
     float largest = largest_size(values, BLOCK);
     float inverse = largest > 1e-30f ? 127.0f / largest : 0.0f;
@@ -60,6 +87,9 @@ INLINE void quantize_block(global const float *values, global Block *block) {
     }
     block->scale = largest / 127.0f;
     block->minus_sum = -sum_ints(sum);
+#if TABLES
+    fill_tables(block);
+#endif
 }
 
 // The closing arguments of each kernel that feeds a product. A `rotation` of 0 means none.

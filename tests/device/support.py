@@ -16,9 +16,9 @@ DEVICE = (
     next(each for each in list_devices() if _DRIVER in each.driver) if _DRIVER else choose_devices(None)[0]
 )
 # The GPU sets are slow to build and to emulate, so tools.check_kernels names them here.
-RUNNABLE_SETS = os.environ.get("TEST_KERNELS", "").split() or [
-    kernels.name for kernels, obstacle in candidates(DEVICE, "auto") if not obstacle
-]
+RUNNABLE_SETS = os.environ.get("TEST_KERNELS", "").split() or list(
+    dict.fromkeys(kernels.name for kernels, obstacle in candidates(DEVICE, "auto") if not obstacle)
+)
 
 
 EACH_SET = [pytest.param(name, marks=pytest.mark.each_set) for name in RUNNABLE_SETS]

@@ -1,0 +1,122 @@
+// A tile times rows, by byte products. The host defines VECTORS, how many vectors of outputs stay in
+// registers for each row.
+
+// A Sum takes byte products of one block: four unsigned codes a lane, times four signed inputs.
+#if defined(AVX2)
+
+// 16-bit lanes hold a whole block of products with codes up to 15, so 8-bit codes go as nibbles.
+typedef struct { short16 low, high; int start; } Sum;
+INLINE Sum sum_start(int start) { return (Sum){(short16)0, (short16)0, start}; }
+INLINE short16 pair_products(uints codes, ints quad) {
+    short16 products;
+    __asm__("vpmaddubsw %2, %1, %0" : "=x"(products) : "x"(codes), "x"(quad));
+    return products;
+}
+INLINE short16 add_now(short16 sum, short16 more) {
+    // Left to itself the compiler gathers all products first, and runs out of registers.
+    __asm__("vpaddw %1, %0, %0" : "+x"(sum) : "x"(more));
+    return sum;
+}
+INLINE Sum sum_add(Sum sum, uints codes, ints quad) {
+    sum.low = add_now(sum.low, pair_products(BITS == 8 ? codes & 0x0f0f0f0fu : codes, quad));
+    if (BITS == 8) sum.high = add_now(sum.high, pair_products(codes >> 4 & 0x0f0f0f0fu, quad));
+    return sum;
+}
+INLINE ints widen(short16 pairs, short factor) {
+    ints wide;
+    __asm__("vpmaddwd %2, %1, %0" : "=x"(wide) : "x"(pairs), "x"((short16)factor));
+    return wide;
+}
+INLINE ints sum_total(Sum sum) {
+    return widen(sum.low, 1) + sum.start + (BITS == 8 ? widen(sum.high, 16) : (ints)0);
+}
+
+#else
+
+typedef ints Sum;
+INLINE Sum sum_start(int start) { return (ints)start; }
+INLINE Sum sum_add(Sum sum, uints codes, ints quad) {
+#if defined(VNNI_EVEX)
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(quad));
+#elif defined(VNNI_VEX)
+    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(codes), "x"(quad));
+#else
+    UNROLL for (int shift = 0; shift < 32; shift += 8)
+        sum += as_ints(codes >> shift & 0xffu) * (quad << (24 - shift) >> 24);
+#endif
+    return sum;
+}
+INLINE ints sum_total(Sum sum) { return sum; }
+
+#endif
+
+#define EACH_ROW UNROLL for (int r = 0; r < ROW_GROUP; r++) if (r < rows)
+#define EACH_VECTOR UNROLL for (int v = 0; v < VECTORS; v++)
+
+#if BITS == 1 && TABLES
+
+// With VBMI one instruction looks up 64 nibbles. Two more bits of the index name each byte's own table.
+INLINE uints look_up(global const uint4 tables[4], uints nibbles) {
+    uints found, index = nibbles & 0x0f0f0f0fu | 0x30201000u;
+    __asm__("vpermb %2, %1, %0" : "=v"(found) : "v"(index), "v"(*(global const uints *)tables));
+    return found;
+}
+
+INLINE void sum_block(global const uints *words, global const Block *blocks, const int rows,
+                      Sum sums[ROW_GROUP][VECTORS]) {
+    EACH_ROW EACH_VECTOR {
+        sums[r][v] = sum_start(blocks[r].minus_size);
+        UNROLL for (int part = 0; part < 2; part++) {
+            uints found = look_up(blocks[r].tables[0][part], words[v]) + look_up(blocks[r].tables[1][part], words[v] >> 4);
+            sums[r][v] = sum_add(sums[r][v], found, part ? 0x20202020 : 0x02020202);
+        }
+    }
+}
+
+#else
+
+INLINE void sum_block(global const uints *words, global const Block *blocks, const int rows,
+                      Sum sums[ROW_GROUP][VECTORS]) {
+    EACH_ROW EACH_VECTOR sums[r][v] = sum_start(blocks[r].minus_sum * ZERO_CODE);
+    UNROLL for (int quad = 0; quad < BLOCK / 4; quad++) {
+        uints codes[VECTORS];
+        EACH_VECTOR codes[v] = CODES(words[quad / PLANES * TILE_VECTORS + v], quad % PLANES);
+        EACH_ROW EACH_VECTOR
+            sums[r][v] = sum_add(sums[r][v], codes[v], (ints)blocks[r].quads[quad]);
+    }
+}
+
+#endif
+
+// VECTORS vectors of a tile's outputs, from `vector` on. `rows` is a constant at each call, so
+// the loops unroll into registers and each unpacked plane serves all the rows.
+INLINE void multiply(global const Group *group, int groups, int vector, global const Block *blocks,
+                     const int rows, floats totals[ROW_GROUP][TILE_VECTORS]) {
+    EACH_ROW EACH_VECTOR totals[r][vector + v] = 0.0f;
+    for (; groups; groups--, group++) {
+        floats scaled[ROW_GROUP][VECTORS];
+        EACH_ROW EACH_VECTOR scaled[r][v] = 0.0f;
+        global const uints *words = (global const uints *)group->words + vector;
+        _Pragma("nounroll") for (int block = 0; block < GROUP / BLOCK; block++) {
+            fetch_ahead(words, 2 * BITS + 1);
+            Sum sums[ROW_GROUP][VECTORS];
+            sum_block(words, blocks, rows, sums);
+            EACH_ROW EACH_VECTOR scaled[r][v] =
+                fma(to_floats(sum_total(sums[r][v])), (floats)blocks[r].scale, scaled[r][v]);
+            blocks += rows;
+            words += BITS * TILE_VECTORS;
+        }
+        EACH_VECTOR {
+            floats scale = load_halves(group->scales + (vector + v) * LANES);
+            EACH_ROW totals[r][vector + v] = fma(scaled[r][v], scale, totals[r][vector + v]);
+        }
+    }
+}
+
+INLINE void multiply_tile(global const Group *tile, int groups, global const Block *blocks, int rows,
+                          floats totals[ROW_GROUP][TILE_VECTORS]) {
+    _Pragma("nounroll") for (int vector = 0; vector < TILE_VECTORS; vector += VECTORS) {
+        UNROLL for (int count = 1; count <= ROW_GROUP; count++)
+            if (count == rows) multiply(tile, groups, vector, blocks, count, totals);
+    }
+}
