@@ -13,6 +13,8 @@ from bonsai.weights.model import Model
 from bonsai.weights.tensor import Q1_0
 
 _SPLITS = 4  # parts in which attention reduces a context
+_BAND = 12  # rows whose inputs stay in a CPU's caches while all the tiles pass
+_TILES_A_TABLE = 4
 
 
 def partial_places(rows: int, spans: int) -> int:
@@ -54,13 +56,19 @@ class SimdOperations:
         return self._launch(self._program("norm"), kernel, _each_row, arguments)
 
     def product(self, tiles: TileFormat, outputs: int, arguments: Arguments) -> Launch:
-        def grid(counts: Counts) -> tuple[int, int]:
-            return outputs // TILE, 1 if self._on_cpu else divide_up(counts.rows, self._kernels.row_group)
+        kernels, looks_up = self._kernels, tiles.bits == 1 and self._tables
+        item_tiles, band = _TILES_A_TABLE if looks_up else 1, _BAND if self._on_cpu else kernels.row_group
+        files = (
+            "tiles",
+            "tile_shuffles" if looks_up and "AVX2" in kernels.macros else "tile_products",
+            "matmul",
+        )
+        program = self._program(*files, **tiles.constants, VECTORS=kernels.vectors, ITEM_TILES=item_tiles)
 
-        shuffles = tiles.bits == 1 and "AVX2" in self._kernels.macros
-        files = "tiles", "tile_shuffles" if shuffles else "tile_products", "matmul"
-        program = self._program(*files, **tiles.constants, VECTORS=self._kernels.vectors)
-        return self._launch(program, "matmul", grid, arguments)
+        def grid(counts: Counts) -> tuple[int, int]:
+            return divide_up(outputs // TILE, item_tiles), divide_up(counts.rows, band)
+
+        return self._launch(program, "matmul", grid, (*arguments, outputs // TILE))
 
     def float_product(self, outputs: int, arguments: Arguments) -> Launch:
         program = self._program("matmul_floats", OUTPUTS=FLOAT_OUTPUTS)

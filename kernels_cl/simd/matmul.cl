@@ -1,6 +1,6 @@
 // Tiles times quantised rows. Each output is built in one order, whatever rows share the step:
 // an exact integer sum a block, blocks in order within a group, then groups in order.
-// `multiply_tile` comes from tile_products.cl or tile_shuffles.cl.
+// `add_products` comes from tile_products.cl or tile_shuffles.cl.
 
 INLINE void store(const floats totals[TILE_VECTORS], int mode, global float *row, size_t tile) {
     if (mode == SWIGLU) {
@@ -13,21 +13,33 @@ INLINE void store(const floats totals[TILE_VECTORS], int mode, global float *row
     }
 }
 
-// A work-item owns a tile. On a CPU it takes all the rows, so the tile stays in its cache;
-// elsewhere the second dimension shares them out.
+// Tables are seven times the size of the inputs, so they are read in slabs that fit the second cache
+// and serve several tiles.
+#define SLAB_GROUPS 96  // over all the rows
+
+// A work-item owns ITEM_TILES tiles. The second dimension shares out the groups of rows.
 kernel void matmul(global const Step *step, int outputs_only, global const Group *tiles, int width,
                    global const Block *blocks, int mode, global float *out, int out_column,
-                   int out_stride) {
-    size_t tile = get_global_id(0);
+                   int out_stride, int all_tiles) {
+    size_t first = get_global_id(0) * ITEM_TILES;
+    int own = min(ITEM_TILES, all_tiles - (int)first);
     int all_rows = outputs_only ? step->outputs : step->rows;
     int groups = width / GROUP;
-    tiles += tile * groups;
     for (int row = get_global_id(1) * ROW_GROUP; row < all_rows;
          row += get_global_size(1) * ROW_GROUP) {
         int rows = rows_in_group(row, all_rows);
-        floats totals[ROW_GROUP][TILE_VECTORS];
-        multiply_tile(tiles, groups, blocks + first_block(row, width), rows, totals);
-        for (int r = 0; r < rows; r++)
-            store(totals[r], mode, out + (size_t)(row + r) * out_stride + out_column, tile);
+        int slab = ITEM_TILES > 1 && rows > 1 ? SLAB_GROUPS / rows : groups;
+        floats totals[ITEM_TILES][ROW_GROUP][TILE_VECTORS];
+        for (int tile = 0; tile < own; tile++)
+            for (int r = 0; r < rows; r++)
+                UNROLL for (int v = 0; v < TILE_VECTORS; v++) totals[tile][r][v] = 0.0f;
+        for (int group = 0; group < groups; group += slab) {
+            global const Block *inputs = blocks + first_block(row, width) + group * rows * (GROUP / BLOCK);
+            _Pragma("nounroll") for (int tile = 0; tile < own; tile++)
+                add_products(tiles + (first + tile) * groups + group, min(slab, groups - group), inputs, rows, totals[tile]);
+        }
+        for (int tile = 0; tile < own; tile++)
+            for (int r = 0; r < rows; r++)
+                store(totals[tile][r], mode, out + (size_t)(row + r) * out_stride + out_column, first + tile);
     }
 }

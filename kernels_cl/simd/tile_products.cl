@@ -92,7 +92,6 @@ INLINE void sum_block(global const uints *words, global const Block *blocks, con
 // the loops unroll into registers and each unpacked plane serves all the rows.
 INLINE void multiply(global const Group *group, int groups, int vector, global const Block *blocks,
                      const int rows, floats totals[ROW_GROUP][TILE_VECTORS]) {
-    EACH_ROW EACH_VECTOR totals[r][vector + v] = 0.0f;
     for (; groups; groups--, group++) {
         floats scaled[ROW_GROUP][VECTORS];
         EACH_ROW EACH_VECTOR scaled[r][v] = 0.0f;
@@ -113,8 +112,8 @@ INLINE void multiply(global const Group *group, int groups, int vector, global c
     }
 }
 
-INLINE void multiply_tile(global const Group *tile, int groups, global const Block *blocks, int rows,
-                          floats totals[ROW_GROUP][TILE_VECTORS]) {
+INLINE void add_products(global const Group *tile, int groups, global const Block *blocks, int rows,
+                         floats totals[ROW_GROUP][TILE_VECTORS]) {
     _Pragma("nounroll") for (int vector = 0; vector < TILE_VECTORS; vector += VECTORS) {
         UNROLL for (int count = 1; count <= ROW_GROUP; count++)
             if (count == rows) multiply(tile, groups, vector, blocks, count, totals);

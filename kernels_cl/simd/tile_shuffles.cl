@@ -40,7 +40,6 @@ INLINE void add_block(const uints nibbles[8], global const Block *block, floats 
 
 INLINE void multiply(global const Group *group, int groups, global const Block *blocks, int rows,
                      floats totals[ROW_GROUP][TILE_VECTORS]) {
-    for (int r = 0; r < rows; r++) EACH_VECTOR totals[r][v] = 0.0f;
     for (; groups; groups--, group++) {
         floats scaled[ROW_GROUP][TILE_VECTORS];
         for (int r = 0; r < rows; r++) EACH_VECTOR scaled[r][v] = 0.0f;
@@ -58,8 +57,8 @@ INLINE void multiply(global const Group *group, int groups, global const Block *
     }
 }
 
-INLINE void multiply_tile(global const Group *tile, int groups, global const Block *blocks, int rows,
-                          floats totals[ROW_GROUP][TILE_VECTORS]) {
+INLINE void add_products(global const Group *tile, int groups, global const Block *blocks, int rows,
+                         floats totals[ROW_GROUP][TILE_VECTORS]) {
     // As a constant, one row keeps its sums in registers.
     if (rows == 1) multiply(tile, groups, blocks, 1, totals);
     else multiply(tile, groups, blocks, rows, totals);
