@@ -13,9 +13,7 @@ kernel void read_memory(global const uints *data, int vectors, global uints *sin
 #endif
     uints mixed = 0;
     for (int i = 0; i < vectors; i++) {
-#ifdef X86
-        __builtin_prefetch((const char *)(size_t)(data + i) + 4096, 0, 2);
-#endif
+        fetch_ahead(data + i, 1);
         mixed ^= data[i * step];
     }
     sink[item] = mixed;

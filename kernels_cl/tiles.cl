@@ -51,7 +51,7 @@ INLINE float4 whole_weights(global const Group *group, int lane, int quad) {
 
 #else
 
-#if defined(AVX2) && BITS == 1
+#if defined(SHUFFLES) && BITS == 1
 
 // A byte shuffle has one table for a whole vector, so the like bytes of all the columns' words lie together.
 // Their order is the one that tile_shuffles.cl undoes as it widens its sums.

@@ -18,11 +18,15 @@ class SimdSet:
     vectors: int  # vectors of outputs that a product keeps in registers for each of those rows
     macros: tuple[str, ...] = ()
     cpu_flags: frozenset[str] = frozenset()
-    has_tables: bool = False  # 1-bit products look their sums up
 
     @property
     def label(self) -> str:
-        return self.name + " with vbmi" * ("avx512vbmi" in self.cpu_flags)
+        return self.name + " with vbmi" * ("VBMI" in self.macros)
+
+    @property
+    def has_tables(self) -> bool:
+        """Whether 1-bit products look their sums up."""
+        return "VBMI" in self.macros or "SHUFFLES" in self.macros
 
 
 @dataclass(frozen=True)
@@ -65,10 +69,10 @@ KernelSet = SimdSet | GpuSet
 _AVX2 = frozenset({"avx2", "fma", "f16c"})
 _VNNI512 = SimdSet("vnni512", 16, 6, 2, ("X86", "VNNI_EVEX"), _AVX2 | {"avx512bw", "avx512_vnni"})
 _X86_SETS = (
-    replace(_VNNI512, cpu_flags=_VNNI512.cpu_flags | {"avx512vbmi"}, has_tables=True),
+    replace(_VNNI512, macros=(*_VNNI512.macros, "VBMI"), cpu_flags=_VNNI512.cpu_flags | {"avx512vbmi"}),
     _VNNI512,
     SimdSet("vnni", 8, 4, 2, ("X86", "VNNI_VEX"), _AVX2 | {"avx_vnni"}),
-    SimdSet("avx2", 8, 4, 2, ("X86", "AVX2"), _AVX2, has_tables=True),
+    SimdSet("avx2", 8, 4, 2, ("X86", "AVX2", "SHUFFLES"), _AVX2),
 )
 PLAIN = SimdSet("plain", 8, 2, 1)
 

@@ -60,7 +60,7 @@ class SimdOperations:
         item_tiles, band = _TILES_A_TABLE if looks_up else 1, _BAND if self._on_cpu else kernels.row_group
         files = (
             "tiles",
-            "tile_shuffles" if looks_up and "AVX2" in kernels.macros else "tile_products",
+            "tile_shuffles" if looks_up and "SHUFFLES" in kernels.macros else "tile_products",
             "matmul",
         )
         program = self._program(*files, **tiles.constants, VECTORS=kernels.vectors, ITEM_TILES=item_tiles)

@@ -53,7 +53,7 @@ INLINE ints sum_total(Sum sum) { return sum; }
 #define EACH_ROW UNROLL for (int r = 0; r < ROW_GROUP; r++) if (r < rows)
 #define EACH_VECTOR UNROLL for (int v = 0; v < VECTORS; v++)
 
-#if BITS == 1 && TABLES
+#if defined(VBMI) && BITS == 1
 
 // With VBMI one instruction looks up 64 nibbles. Two more bits of the index name each byte's own table.
 INLINE uints look_up(global const uint4 tables[4], uints nibbles) {

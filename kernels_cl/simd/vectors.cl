@@ -13,14 +13,6 @@ typedef WIDE(uint) uints;
 #define AT(pointer) (*(global floats *)(pointer))
 #define TILE_VECTORS (TILE / LANES)
 
-// For weights that stream from memory. They wait in the second cache, as the first is small.
-INLINE void fetch_ahead(global const void *at, const int lines) {
-#ifdef X86
-    UNROLL for (int line = 0; line < lines; line++)
-        __builtin_prefetch((const char *)(size_t)at + 4096 + 64 * line, 0, 2);
-#endif
-}
-
 INLINE floats load_halves(global const ushort *from) {
 #ifdef X86
     floats result;

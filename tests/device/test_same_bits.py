@@ -1,9 +1,14 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+from bonsai.device.forward import Forward
+from bonsai.device.kernel_sets import candidates
 from bonsai.device.layout import PAGE
+from bonsai.device.runtime import Runtime
 from bonsai.device.step import Span
-from tests.device.support import CONTEXT, EACH_SET, forward_of, read_in_chunks
+from tests.device.support import CONTEXT, DEVICE, EACH_SET, all_logits, forward_of, read_in_chunks
 from tools.record_llamacpp import CASES
 
 PROMPTS = np.random.default_rng(1).integers(0, 397, (3, 150)).tolist()
@@ -48,3 +53,15 @@ def test_beside_other_sequences_on_used_slots_and_scattered_pages(alone):
         for index, span, logits in zip(unfinished, spans, forward.step(spans), strict=True):
             positions[index] += len(span.tokens)
             assert np.array_equal(logits, expected[index][positions[index] - 1])
+
+
+def test_looking_sums_up_gives_the_bits_of_multiplying(model_of):
+    """It also runs `vnni512` as CPUs without VBMI get it."""
+    model = model_of()
+    for kernels, obstacle in candidates(DEVICE, "auto"):
+        if not obstacle and getattr(kernels, "has_tables", False):
+            plan, sets = forward_of(model).plan, (kernels, replace(kernels, macros=kernels.macros[:-1]))
+            looked_up, multiplied = (
+                all_logits(Forward([Runtime(DEVICE, each)], model, plan), PROMPTS[0][:17]) for each in sets
+            )
+            assert np.array_equal(looked_up, multiplied)
