@@ -43,6 +43,7 @@ def scratch_bytes(shape: Shape, kernels: KernelSet, rows: int, states: int) -> d
     sizes = layout.scratch_bytes(
         shape, rows, states + SCORED_ROWS, places, isinstance(kernels, SimdSet) and kernels.has_tables
     )
+    sizes["rotated"] *= not on_gpu  # a GPU rotates in local memory
     return sizes | {"trial": trials * layout.layer_state_bytes(shape)[0]}
 
 

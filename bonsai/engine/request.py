@@ -143,7 +143,7 @@ class Request(Strict):
     beam_width: _Count = 1
     echo: bool = False
     max_tokens: Annotated[
-        int | None, Field(ge=0, validation_alias=AliasChoices("max_tokens", "max_completion_tokens"))
+        int | None, Field(ge=0, validation_alias=AliasChoices("max_completion_tokens", "max_tokens"))
     ] = None
     stop: Annotated[list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=64)] = []
     stop_token_ids: Annotated[list[int], Field(max_length=1024)] = []

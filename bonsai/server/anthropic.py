@@ -39,6 +39,7 @@ class _Content(Strict):
     name: str = ""
     input: Any = None
     content: _Text = ""
+    is_error: bool = False
 
 
 class _Turn(Strict):
@@ -87,7 +88,11 @@ def _messages(turn: _Turn) -> Iterator[dict[str, Any]]:
         return [block for block in turn.content if block.type == kind]
 
     yield from (
-        {"role": "tool", "content": block.content, "tool_call_id": block.tool_use_id}
+        {
+            "role": "tool",
+            "content": "Error: " * block.is_error + block.content,
+            "tool_call_id": block.tool_use_id,
+        }
         for block in of("tool_result")
     )
     text = "\n".join(block.text for block in of("text"))
@@ -183,11 +188,19 @@ class _Message(BlockDialect):
         if isinstance(event, Failed):
             yield anthropic_error(event.code, event.message)
         else:
-            yield {"type": "message_delta", "delta": _stop(event), "usage": self._message([])["usage"]}
+            yield {"type": "message_delta", "delta": self._stop(event), "usage": self._message([])["usage"]}
             yield {"type": "message_stop"}
 
     def _result(self, done: Done) -> Any:
-        return self._message([_content(block) for block in self._blocks if block.finished]) | _stop(done)
+        whole = [block for block in self._blocks if block.kind != "call" or block.status == "completed"]
+        return self._message(list(map(_content, whole))) | self._stop(done)
+
+    def _stop(self, done: Done) -> Frame:
+        stop, asked = done.endings[0].stop, self._job.request.max_tokens
+        reason = _STOP_REASONS.get(done.finish_reason, "stop_sequence" if stop else "end_turn")
+        if done.finish_reason == "length" and done.usage.completion_tokens != asked:
+            reason = "model_context_window_exceeded"
+        return {"stop_reason": reason, "stop_sequence": stop}
 
 
 def _content(block: Block) -> Frame:
@@ -197,12 +210,6 @@ def _content(block: Block) -> Frame:
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
     return {"type": "text", "text": block.text}
-
-
-def _stop(done: Done) -> Frame:
-    stop = done.endings[0].stop
-    reason = _STOP_REASONS.get(done.finish_reason, "stop_sequence" if stop else "end_turn")
-    return {"stop_reason": reason, "stop_sequence": stop}
 
 
 async def messages(engine: Engine, http: HttpRequest) -> Response:

@@ -89,7 +89,9 @@ async def _refuse(http: Request, error: Exception) -> Response:
     if isinstance(error, RequestError):
         return refusal(http.url.path, error.code, str(error))
     if isinstance(error, HTTPException):
-        return refusal(http.url.path, "bad_request", error.detail, error.status_code)
+        response = refusal(http.url.path, "bad_request", error.detail, error.status_code)
+        response.headers.update(error.headers or {})
+        return response
     return Response(status_code=400)  # to a client that hung up while sending
 
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from bonsai.engine.events import Done, Event, Failed, Output, Token, ToolCall
 from bonsai.engine.job import Job
@@ -19,10 +19,12 @@ class Block:
     call_id: str = ""
     name: str = ""
     text: str = ""  # or the arguments
-    finished: bool = False  # a call that was cut off never is
+    status: str = "in_progress"  # then completed, or incomplete if it was cut off
 
 
 class BlockDialect(ABC):
+    streams_overflow: ClassVar[bool] = False
+
     def __init__(self, model: str, job: Job) -> None:
         self._model, self._job = model, job
         self._blocks: list[Block] = []
@@ -72,8 +74,14 @@ class BlockDialect(ABC):
         last = self._blocks[-1] if self._blocks else None
         if isinstance(event, ToolCall):
             assert last
-            last.finished = True
+            last.status = "completed"
         elif isinstance(event, Done | Failed):
+            if (
+                last
+                and last.status == "in_progress"
+                and (isinstance(event, Failed) or event.finish_reason == "length")
+            ):
+                last.status = "incomplete"
             yield from self._leave(last) if isinstance(event, Done) else ()
             yield from self._end(event)
         elif isinstance(event, Output) and (
@@ -94,5 +102,6 @@ class BlockDialect(ABC):
 
     def _leave(self, block: Block | None) -> Iterator[Frame]:
         if block:
-            block.finished |= block.kind != "call"
+            if block.status == "in_progress":
+                block.status = "incomplete" if block.kind == "call" else "completed"
             yield from self._close(block)

@@ -5,12 +5,10 @@ import logging
 import socket
 from functools import partial
 
-import hypercorn.events
 import structlog
 import trio
 from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.config import Config as HypercornConfig
-from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import ConnectionState
 from starlette.types import ASGIApp
@@ -18,18 +16,11 @@ from starlette.types import ASGIApp
 from bonsai.config import Config
 from bonsai.errors import BonsaiError
 from bonsai.server.access import guarded
+from bonsai.server.connection import Connection
 
 _log = structlog.get_logger()
 _DEAF_CLIENT_MS = 60_000
-
-
-class _Connection(TCPServer):
-    async def protocol_send(self, event: hypercorn.events.Event) -> None:
-        try:
-            await super().protocol_send(event)
-        except trio.BusyResourceError:
-            # The reply to a WebSocket close raced with the end of the stream: it is over anyway.
-            await self.protocol.handle(hypercorn.events.Closed())
+_KEEP_ALIVE_S = 130  # longer than clients and proxies keep theirs, so that they close first
 
 
 def listen(config: Config) -> trio.SocketListener:
@@ -63,9 +54,10 @@ async def host(app: ASGIApp, listener: trio.SocketListener, config: Config) -> N
     settings = HypercornConfig()
     settings.errorlog = logging.getLogger("hypercorn")
     settings.include_server_header = False
+    settings.keep_alive_timeout = _KEEP_ALIVE_S
     settings.websocket_max_message_size = config.max_request_size
     wrapped = ASGIWrapper(guarded(app, config))  # type: ignore[arg-type]
-    connect = partial(_Connection, wrapped, settings, WorkerContext(None), ConnectionState({}))
+    connect = partial(Connection, wrapped, settings, WorkerContext(None), ConnectionState({}))
 
     async def serve_one(stream: trio.SocketStream) -> None:
         async with trio.open_nursery() as nursery:

@@ -1,7 +1,7 @@
 """Answering an HTTP request from a job, whole or as server-sent events, in any dialect."""
 
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import orjson
 import trio
@@ -19,6 +19,8 @@ from bonsai.server.wire import json_object
 
 
 class Dialect(Protocol):
+    streams_overflow: ClassVar[bool]  # a prompt that is too long is told of in the stream, not by a status
+
     def whole(self, events: list[Event]) -> Any: ...
     def opening(self) -> Iterable[bytes]: ...
     def heartbeat(self) -> bytes: ...
@@ -58,6 +60,7 @@ def respond(engine: Engine, http: HttpRequest, fields: dict[str, Any], dialect_o
 class _JobResponse(Response):
     def __init__(self, job: Job, dialect: Dialect, heartbeat_s: float | None) -> None:
         self._job, self._dialect, self._heartbeat_s = job, dialect, heartbeat_s
+        self._named = dict.fromkeys(("x-request-id", "request-id"), job.id)  # OpenAI's, and Anthropic's
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -73,7 +76,7 @@ class _JobResponse(Response):
             response = (
                 refusal(scope["path"], answer.code, answer.message) if isinstance(answer, Failed) else answer
             )
-            response.headers["x-request-id"] = self._job.id
+            response.headers.update(self._named)
             await response(scope, receive, send)
 
     async def _cancel_on_disconnect(self, receive: Receive) -> None:
@@ -94,10 +97,12 @@ class _JobResponse(Response):
             with trio.move_on_at(beat_at):
                 event = await anext(self._job)
             if not started:
-                if isinstance(event, Failed):
+                if isinstance(event, Failed) and not (
+                    self._dialect.streams_overflow and event.code == "context_length_exceeded"
+                ):
                     return event
                 headers = {"content-type": "text/event-stream", "cache-control": "no-cache"}
-                headers |= {"x-accel-buffering": "no", "x-request-id": self._job.id}
+                headers |= {"x-accel-buffering": "no", **self._named}
                 raw = [(name.encode(), value.encode()) for name, value in headers.items()]
                 await send({"type": "http.response.start", "status": 200, "headers": raw})
                 started, parts = True, list(self._dialect.opening())

@@ -31,6 +31,7 @@ from bonsai.server.refusals import Json, openai_error
 class _Reply(ABC):
     """What the two share."""
 
+    streams_overflow: ClassVar[bool] = False
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -203,8 +204,9 @@ async def models(engine: Engine, http: HttpRequest) -> Response:
 
     def entry(name: str) -> dict[str, Any]:
         theirs = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
+        limits = {"lifecycle": "active", "max_input_tokens": loaded.plan.context - 1}
         ours = {"object": "model", "created": 0, "owned_by": "bonsai", "max_model_len": loaded.plan.context}
-        return {"id": name, **ours, **theirs}
+        return {"id": name, **ours, **theirs, **limits}
 
     if name := http.path_params.get("name"):
         engine.check_model(name)

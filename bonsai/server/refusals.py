@@ -26,6 +26,12 @@ _KINDS = {
     429: "rate_limit_error",
     504: "timeout_error",
 }
+_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "1"},
+    504: {"x-should-retry": "false"},  # or the official clients would spend the caller's deadline thrice
+}
 
 
 class Json(Response):
@@ -54,11 +60,4 @@ def anthropic_error(code: str, message: str, status: int | None = None) -> dict[
 def refusal(path: str, code: str, message: str, status: int | None = None) -> Response:
     status = status or _STATUS[code]
     body = (anthropic_error if path.startswith("/v1/messages") else openai_error)(code, message, status)
-    headers = (
-        {"retry-after": "1"}
-        if status in (429, 503)
-        else {"www-authenticate": "Bearer"}
-        if status == 401
-        else {}
-    )
-    return Json(body, status, headers)
+    return Json(body, status, _HEADERS.get(status))

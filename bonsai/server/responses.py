@@ -4,9 +4,9 @@ import itertools
 import time
 from collections.abc import Iterator
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasPath, BeforeValidator, Field
+from pydantic import AliasPath, BeforeValidator, Field, model_validator
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
@@ -14,10 +14,12 @@ from bonsai.engine.engine import Engine
 from bonsai.engine.events import Done, Failed
 from bonsai.engine.job import Job
 from bonsai.engine.request import Strict, own_tools, parse, text_of_parts
+from bonsai.errors import BadRequestError
 from bonsai.server.blocks import Block, BlockDialect, Frame
 from bonsai.server.http_reply import body_of, respond
 
 _Text = Annotated[str, BeforeValidator(text_of_parts)]
+_ERROR_CODES = {"bad_request": "invalid_prompt", "context_length_exceeded": "context_length_exceeded"}
 
 
 def _as_items(given: Any) -> Any:
@@ -26,7 +28,7 @@ def _as_items(given: Any) -> Any:
 
 class _Item(Strict):
     type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
-    role: str = "user"
+    role: str = ""
     content: _Text = ""
     summary: _Text = ""
     call_id: str = ""
@@ -34,6 +36,12 @@ class _Item(Strict):
     name: str = ""
     arguments: Any = None
     output: _Text = ""
+
+    @model_validator(mode="after")
+    def _is_no_reference(self) -> Self:
+        if self.type == "message" and not self.role:
+            raise ValueError("a message needs a role, and no item is stored to refer to")
+        return self
 
 
 class _Tool(Strict):
@@ -61,6 +69,7 @@ class _Body(Strict):
     max_output_tokens: Annotated[int, Field(ge=1)] | None = None
     tools: Annotated[list[_Tool], BeforeValidator(own_tools)] = []
     top_logprobs: Literal[0] = 0
+    include: list[str] = []
     tool_choice: Any = "auto"
     background: Literal[False] = False
     effort: Annotated[str | None, Field(validation_alias=AliasPath("reasoning", "effort"))] = None
@@ -101,16 +110,23 @@ def _messages(items: list[_Item]) -> Iterator[dict[str, Any]]:
 
 
 def _translate(fields: dict[str, Any], body: _Body) -> dict[str, Any]:
+    if "message.output_text.logprobs" in body.include:
+        raise BadRequestError("include: logprobs are not supported here; chat completions have them")
+    functions, choice = _functions(body.tools), body.tool_choice
+    if isinstance(choice, dict):
+        inside = (name for name, (_, tool) in functions.items() if tool.name == choice.get("name"))
+        name = (
+            choice.get("name") if str(choice.get("name")) in functions else next(inside, choice.get("name"))
+        )
+        choice = {"function": {"name": name}}
     return fields | {
         "messages": [{"role": "system", "content": body.instructions}, *_messages(body.input)],
         "max_tokens": body.max_output_tokens,
         "tools": [
             {"type": "function", "function": tool.model_dump(exclude={"type", "tools"}) | {"name": name}}
-            for name, (_, tool) in _functions(body.tools).items()
+            for name, (_, tool) in functions.items()
         ],
-        "tool_choice": {"function": body.tool_choice}
-        if isinstance(body.tool_choice, dict)
-        else body.tool_choice,
+        "tool_choice": choice,
         "reasoning_effort": body.effort or fields.get("reasoning_effort"),
         "response_format": body.format
         and {"type": body.format.get("type"), "json_schema": {"schema": body.format.get("schema", {})}},
@@ -119,6 +135,8 @@ def _translate(fields: dict[str, Any], body: _Body) -> dict[str, Any]:
 
 
 class _Response(BlockDialect):
+    streams_overflow = True  # where Codex looks for it, to shorten its history
+
     def __init__(self, fields: dict[str, Any], body: _Body, model: str, job: Job) -> None:
         super().__init__(model, job)
         self._functions = _functions(body.tools)
@@ -144,8 +162,7 @@ class _Response(BlockDialect):
         return self._head | empty | {"status": status, "store": False, "output": output, **more}
 
     def _item(self, block: Block) -> Frame:
-        status = "completed" if block.finished else "incomplete" if block.text else "in_progress"
-        item = {"id": f"item_{self._job.id}_{block.index}", "status": status}
+        item = {"id": f"item_{self._job.id}_{block.index}", "status": block.status}
         if block.kind == "call":
             namespace, tool = self._functions[block.name]
             item |= {"type": "function_call", "call_id": block.call_id, "name": tool.name}
@@ -186,7 +203,8 @@ class _Response(BlockDialect):
 
     def _end(self, event: Done | Failed) -> Iterator[Frame]:
         if isinstance(event, Failed):
-            response = self._response("failed", error={"code": "server_error", "message": event.message})
+            code = _ERROR_CODES.get(event.code, "server_error")
+            response = self._response("failed", error={"code": code, "message": event.message})
         else:
             response = self._result(event)
         yield {"type": f"response.{response['status']}", "response": response}
@@ -194,7 +212,7 @@ class _Response(BlockDialect):
     def _result(self, done: Done) -> Any:
         usage = {
             "input_tokens": done.usage.prompt_tokens,
-            "input_tokens_details": done.usage.prompt_tokens_details,
+            "input_tokens_details": {**vars(done.usage.prompt_tokens_details), "cache_write_tokens": 0},
             "output_tokens": done.usage.completion_tokens,
             "output_tokens_details": done.usage.completion_tokens_details,
             "total_tokens": done.usage.total_tokens,

@@ -46,8 +46,10 @@ def download(name: str) -> Path:
         if packing or not file:
             file = choose_file(repository, _files_of(repository), packing)
         # The hub's client itself turns to the cached copy when it gets no answer or a refusal.
-        needed = from_safetensors.FILES if file == "model.safetensors" else (file,)
-        return Path([huggingface_hub.hf_hub_download(repository, each) for each in needed][-1])
+        path = Path(huggingface_hub.hf_hub_download(repository, file))
+        for companion in from_safetensors.FILES if file == "model.safetensors" else ():
+            huggingface_hub.hf_hub_download(repository, companion, revision=path.parent.name)  # its commit
+        return path
     except BonsaiError:
         raise
     except Exception as error:  # the client passes on those of several libraries
@@ -85,7 +87,11 @@ def _cached_files(repository: str) -> list[str]:
     except huggingface_hub.errors.CacheNotFound:
         return []
     revisions = [each.refs.get("main") for each in repositories if each.repo_id == repository]
-    return [file.file_name for revision in revisions if revision for file in revision.files]
+    return [
+        file.file_path.relative_to(revision.snapshot_path).as_posix()
+        for revision in filter(None, revisions)
+        for file in revision.files
+    ]
 
 
 def choose_file(repository: str, files: list[str], packing: str) -> str:

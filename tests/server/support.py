@@ -66,6 +66,7 @@ async def serving(loaded):
         app.open(engine)
         nursery.start_soon(host, app, listener, loaded.config)
         async with client_of(url_of(listener), engine) as client:
+            client.app = app
             yield client
         nursery.cancel_scope.cancel()
 

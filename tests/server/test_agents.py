@@ -2,6 +2,8 @@
 
 import json
 
+import anthropic
+import openai
 import pytest
 
 from tests.server.support import HELLO, serving
@@ -27,7 +29,13 @@ async def test_a_namespaced_tool_is_called_by_its_two_names(loaded_with):
     tools = [{"type": "namespace", "name": "mcp__files", "tools": [{"type": "function", "name": "read"}]}]
     async with serving(loaded_with({"script": CALLING})) as client:
         reply = await client.http.post(
-            "/v1/responses", json={"input": "Go", "tools": tools, "temperature": 0}
+            "/v1/responses",
+            json={
+                "input": "Go",
+                "tools": tools,
+                "tool_choice": {"type": "function", "name": "read"},
+                "temperature": 0,
+            },
         )
         refused = await client.http.post(
             "/v1/responses", json={"input": "Go", "tools": [{"type": "web_search"}]}
@@ -74,7 +82,59 @@ async def test_a_forced_call_keeps_to_an_optional_enum_behind_a_reference(babbli
         )
 
 
-async def test_a_body_past_the_limit_is_refused_in_the_shape_of_its_api(loaded_with):
+@pytest.mark.parametrize("size", [101, 20_000_000])
+async def test_a_body_past_the_limit_is_refused_in_the_shape_of_its_api(size, loaded_with):
     async with serving(loaded_with(max_request_size=100)) as client:
-        response = await client.http.post("/v1/messages", content=b" " * 101)
+        response = await client.http.post("/v1/messages", content=b" " * size)
+        await client.app.wait_until_quiet()
     assert (response.status_code, response.json()["error"]["type"]) == (413, "request_too_large")
+
+
+async def test_replies_have_every_field_that_the_official_types_require(scripted):
+    fields = {"messages": HELLO, "input": HELLO, "prompt": None, "max_tokens": 20}
+    for path, kind in {
+        "chat/completions": openai.types.chat.ChatCompletion,
+        "responses": openai.types.responses.Response,
+        "messages": anthropic.types.Message,
+    }.items():
+        response = await scripted.http.post(f"/v1/{path}", json=fields)
+        assert kind.model_validate(response.json()).id.endswith(response.headers["request-id"])
+    [entry] = (await scripted.http.get("/v1/models")).json()["data"]
+    assert anthropic.types.ModelInfo.model_validate(entry).id == openai.types.Model.model_validate(entry).id
+    assert (await scripted.http.get("/v1/messages")).headers["allow"] == "POST"
+
+
+async def test_agents_are_told_of_a_full_context_in_their_own_terms(loaded_with):
+    async with serving(loaded_with(context=64)) as client:
+        *_, failed = await client.events("/v1/responses", input="long " * 100)
+        reply = await client.http.post("/v1/messages", json={"messages": HELLO, "max_tokens": 99, "seed": 1})
+    assert failed["response"]["error"]["code"] == "context_length_exceeded"
+    assert reply.json()["stop_reason"] == "model_context_window_exceeded"
+
+
+async def test_an_item_that_is_cut_off_is_incomplete(scripted):
+    reply = await scripted.http.post(
+        "/v1/responses", json={"input": "Go", "max_output_tokens": 4, "temperature": 0}
+    )
+    assert [item["status"] for item in reply.json()["output"]] == ["completed", "incomplete"]
+
+
+async def test_a_failed_tool_is_not_taken_for_a_silent_one(scripted):
+    async def count(**result):
+        content = [{"type": "tool_result", "tool_use_id": "a", **result}]
+        fields = {"messages": [*HELLO, {"role": "user", "content": content}]}
+        return (await scripted.http.post("/v1/messages/count_tokens", json=fields)).json()["input_tokens"]
+
+    assert await count(is_error=True) == await count(content="Error: ") > await count()
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"input": [{"id": "msg_1"}]}, "no item is stored"),
+        ({"include": ["message.output_text.logprobs"]}, "logprobs"),
+    ],
+)
+async def test_what_responses_cannot_do_is_refused(fields, cause, scripted):
+    reply = await scripted.http.post("/v1/responses", json={"input": "Go"} | fields)
+    assert cause in reply.json()["error"]["message"]

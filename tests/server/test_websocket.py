@@ -2,8 +2,9 @@ import json
 
 import pytest
 import trio
+from websockets import ConnectionClosedError
 
-from tests.server.support import HELLO, text_of
+from tests.server.support import HELLO, serving, text_of
 
 ENDLESS = {"prompt": "x", "ignore_eos": True}
 
@@ -102,3 +103,22 @@ async def test_the_server_outlives_many_closes_at_once(babbling):
             nursery.start_soon(come_and_go)
     async with babbling.socket() as socket:
         assert (await socket.generate(prompt="x", max_tokens=1))[-1]["type"] == "done"
+
+
+async def test_a_frame_past_the_limit_ends_the_socket_and_its_requests(loaded_with):
+    async with serving(loaded_with(max_request_size=100)) as client:
+        async with client.socket() as socket:
+            await socket.send("generate", id="a", **ENDLESS)
+            await socket.until("token")
+            with pytest.raises(ConnectionClosedError, match="1009"):
+                await socket.connection.send("x" * 3_000_000)
+                await socket.until("done")
+        await client.app.wait_until_quiet()
+
+
+async def test_a_client_that_leaves_amid_its_refusals_is_let_go(babbling):
+    async with babbling.socket() as socket:
+        await socket.connection.stream.send_all(b"\x81\x82\0\0\0\0{}" * 5000)  # frames with a mask of zeros
+        await socket.receive()
+        socket.connection.stream.socket.close()
+    await babbling.app.wait_until_quiet()
