@@ -55,7 +55,7 @@ default_slo_ms: 600000    # the deadline of a request with no slo_ms
 
 # The prefix cache (docs/cache.md). Sizes are such as 8GB or 512MiB; 0 turns a store off.
 cache_device: auto        # KV that stays on the device when no request uses it; auto is every free page
-cache_host: auto          # KV pushed off the device; auto is as below, or 0 if they share their memory
+cache_host: auto          # KV pushed off the device; auto is as for checkpoint_host, or 0 if they share RAM
 checkpoint_host: auto     # state checkpoints in RAM; auto is a fifth of spare RAM, up to 8GiB
 cache_dir:                # a folder for the disk tier, which is off without one
 cache_disk: 16GB          # KV on the disk

@@ -72,6 +72,7 @@ class TensorLoader:
             program = runtime.program(
                 "tiles",
                 "repack",
+                options=(),
                 ROW_GROUP_BYTES=tensor.packing.bytes_for(tile_format.group),
                 **tile_format.constants | {tensor.packing.name: 1},
             )

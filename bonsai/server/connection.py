@@ -38,7 +38,7 @@ class Connection(TCPServer):
             # hypercorn would go on storing the message. Dropping it instead lets the client read the code.
             await self.protocol.handle(Closed())
             with suppress(trio.BrokenResourceError, trio.BusyResourceError, trio.ClosedResourceError):
-                await self.stream.send_eof()  # type: ignore[attr-defined]
+                await self.stream.send_eof()
 
 
 async def _spawn_app(
@@ -60,5 +60,5 @@ async def _spawn_app(
             return await receiver.receive()
         return {"type": disconnect, "code": _CLOSED_ABNORMALLY}
 
-    await TaskGroup.spawn_app(tasks, lambda scope, _, *rest: app(scope, receive, *rest), config, scope, send)  # type: ignore[arg-type]
+    await TaskGroup.spawn_app(tasks, lambda scope, _, *rest: app(scope, receive, *rest), config, scope, send)
     return put

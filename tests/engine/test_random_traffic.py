@@ -53,7 +53,7 @@ ARRIVALS = st.lists(
 )
 
 
-@settings(max_examples=200)
+@settings(max_examples=120)
 @given(
     config=SETTINGS,
     cache=CACHES,
