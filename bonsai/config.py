@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -24,6 +25,13 @@ def _as_list(value: Any) -> Any:
 
 def _one_or_many(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
+
+
+def _whole_size(value: Any) -> Any:
+    # ByteSize ignores what follows a match, and would read "1,5 GB" as one byte.
+    if not re.fullmatch(r"\s*\d*\.?\d+\s*([kmgt]i?b|b)?\s*", str(value), re.IGNORECASE):
+        raise ValueError("write a size such as 8GB, 1.5 GB or 512MiB")
+    return value
 
 
 def _file_text(path: Any) -> str:
@@ -57,6 +65,7 @@ _Natural = Annotated[int, Field(ge=0)]
 _Rows = Annotated[int, Field(ge=1, le=1024)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Duration = Annotated[float, Field(gt=0)]
+_Size = Annotated[ByteSize, BeforeValidator(_whole_size)]
 _Texts = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
 _Devices = Annotated[tuple[_Natural, ...], Field(min_length=1)]
 
@@ -69,7 +78,7 @@ class Config(BaseModel):
     model: Annotated[str, Field(min_length=1)] = "bonsai-27b"
     device: Annotated[_Devices | None, BeforeValidator(_as_list), _AUTO] = None
     kernels: str = "auto"
-    memory: Annotated[ByteSize | None, _AUTO] = None
+    memory: Annotated[_Size | None, _AUTO] = None
     context: Annotated[Annotated[int, Field(ge=2)] | None, _AUTO] = None
     slots: Annotated[Annotated[int, Field(ge=1, le=1024)] | None, _AUTO] = None
     kv_type: Annotated[Literal["f16", "q8", "q4"], _LOWER] = "f16"
@@ -86,7 +95,7 @@ class Config(BaseModel):
     allowed_hosts: _Texts = ()
     heartbeat_ms: _Duration = 10_000
     max_choices: _Count = 16
-    max_request_size: Annotated[ByteSize, Field(ge=1)] = ByteSize(16 << 20)
+    max_request_size: Annotated[_Size, Field(ge=1)] = ByteSize(16 << 20)
     max_socket_requests: _Count = 256
     queue_limit: _Natural = 256
     outbox_limit: _Count = 8192
@@ -114,12 +123,12 @@ class Config(BaseModel):
     ageing_burst_ms: _Duration = 5000
     default_slo_ms: _Duration = 600_000
 
-    cache_device: Annotated[ByteSize | None, _AUTO] = None
-    cache_host: Annotated[ByteSize | None, _AUTO] = None
-    checkpoint_host: Annotated[ByteSize | None, _AUTO] = None
+    cache_device: Annotated[_Size | None, _AUTO] = None
+    cache_host: Annotated[_Size | None, _AUTO] = None
+    checkpoint_host: Annotated[_Size | None, _AUTO] = None
     cache_dir: Path | None = None
-    cache_disk: ByteSize = ByteSize(16 * 10**9)
-    checkpoint_disk: ByteSize = ByteSize(16 * 10**9)
+    cache_disk: _Size = ByteSize(16 * 10**9)
+    checkpoint_disk: _Size = ByteSize(16 * 10**9)
     checkpoint_every: _Natural = 2048
     flush_timeout_ms: _Duration = 30_000
     system_prompts: Annotated[tuple[SystemPrompt, ...], BeforeValidator(_one_or_many)] = ()
@@ -163,8 +172,10 @@ def _validated(given: Mapping[str, tuple[Any, str]]) -> Config:
     except ValidationError as error:
         first = error.errors()[0]
         value, source = given[str(first["loc"][0])]
-        value = "not shown" if first["loc"][0] == "api_key" else value
-        raise BonsaiError(f"{source} is {value!r}: {first['msg'][0].lower()}{first['msg'][1:]}") from None
+        if first["loc"][0] == "api_key":  # its value stays out of logs
+            raise BonsaiError(f"{source} must be ASCII text without spaces") from None
+        cause = first["msg"].removeprefix("Value error, ")
+        raise BonsaiError(f"{source} is {value!r}: {cause[0].lower()}{cause[1:]}") from None
 
 
 def _read_file(path: Path) -> dict[str, Any]:
