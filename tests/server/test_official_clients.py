@@ -169,12 +169,13 @@ def test_the_starter_answers_on_every_front(streamed, talker):
         [{"role": "user", "content": "What is the capital of France?"}],
         {"extra_body": {"temperature": 0}},
     )
-    answer = "The capital of France is Paris."
-    assert chat(talker[0], streamed, messages=ask, **greedy).choices[0].message.content == answer
+    answer = chat(talker[0], streamed, messages=ask, **greedy).choices[0].message.content
+    # Whether it ends there is a near tie, which kernel sets round differently.
+    assert answer.startswith("The capital of France is Paris.")
     assert response(talker[0], streamed, input=ask, **greedy).output_text == answer
     stopped = message(talker[1], streamed, messages=ask, stop_sequences=[" Paris"], **greedy)
     assert (stopped.content[0].text, stopped.stop_reason, stopped.stop_sequence) == (
-        answer[:-7],
+        "The capital of France is",
         "stop_sequence",
         " Paris",
     )
