@@ -20,6 +20,7 @@ _LAYOUT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _MOST_PROPERTIES = 5000
 # Work grows with the square of an object's optional properties, and near 500 llguidance gives up mid-reply.
+# `allOf` and `$ref` can merge any of a schema's objects, so they count together.
 _MOST_OPTIONAL = 480
 
 
@@ -86,18 +87,21 @@ class Grammars:
 
 
 def _check_size(field: str, schemas: list[Any]) -> None:
-    total, unseen = 0, schemas.copy()
-    while unseen:
-        if isinstance(node := unseen.pop(), list):
-            unseen += node
-        elif isinstance(node, dict):
-            properties, required = node.get("properties"), node.get("required")
-            properties = properties if isinstance(properties, dict) else {}
-            if (total := total + len(properties)) > _MOST_PROPERTIES:
-                raise BadRequestError(f"{field}: there are over {_MOST_PROPERTIES:,} properties to enforce")
-            if len(properties) - (len(required) if isinstance(required, list) else 0) > _MOST_OPTIONAL:
-                raise BadRequestError(f"{field}: an object has over {_MOST_OPTIONAL} optional properties")
-            unseen += [*properties.values(), *(each for each in node.values() if each is not properties)]
+    total = 0
+    for schema in schemas:
+        optional, unseen = 0, [schema]
+        while unseen:
+            if isinstance(node := unseen.pop(), list):
+                unseen += node
+            elif isinstance(node, dict):
+                properties, required = node.get("properties"), node.get("required")
+                properties = properties if isinstance(properties, dict) else {}
+                if (total := total + len(properties)) > _MOST_PROPERTIES:
+                    raise BadRequestError(f"{field}: there are over {_MOST_PROPERTIES:,} properties")
+                optional += len(properties.keys() - map(str, required if isinstance(required, list) else ()))
+                unseen += [*properties.values(), *(each for each in node.values() if each is not properties)]
+        if optional > _MOST_OPTIONAL:
+            raise BadRequestError(f"{field}: a schema has over {_MOST_OPTIONAL} optional properties")
 
 
 def _literal(text: str) -> str:

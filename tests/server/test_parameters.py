@@ -179,6 +179,8 @@ async def test_the_widest_object_allowed_is_enforced(babbling):
         ({"tool_choice": "required"}, "tool_choice"),
         (held_to({"type": "tree"}), "response_format"),
         (held_to({"items": record(481)}), "480 optional"),
+        (held_to({"allOf": [record(300)] * 2}), "480 optional"),
+        (held_to(record(481) | {"required": ["absent", {}]}), "480 optional"),
         (held_to({"anyOf": [record(400)] * 13}), "5,000 properties"),
         ({"suffix": "x"}, "suffix"),
     ],

@@ -99,7 +99,7 @@ def _giants(rng: random.Random) -> dict[str, Fields]:
         "parts": {"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}] * 500_000}]},
         "schema": held_to(record(400_000)),
         "wide object": held_to(record(5_000)),
-        "schema within the limit": held_to({"anyOf": [record(480, name) for name in "abcdefghij"]}),
+        "schema within the limit": held_to(record(5_000) | {"required": list(record(4_520)["properties"])}),
         "merged objects": held_to({"allOf": [record(480, name) for name in "abcdefghij"]}),
         "enum": held_to({"enum": [words(rng, 4) for _ in range(30_000)]}),
         "pattern": held_to({"type": "string", "pattern": "^(.*a.{200}){50}$"}),
