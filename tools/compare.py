@@ -10,6 +10,7 @@ import subprocess
 import time
 from argparse import Namespace
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
@@ -71,11 +72,12 @@ def _hit(play: Play, seed: int, given: Namespace) -> Figures:
 
 CASES = {"rates": _rates, "overtaking": _overtaking, "streams": _streams, "agents": _agents, "hit": _hit}
 _CONTEXT, _CHECKPOINT_MIB = 32768, 2048
+_PATIENCE_S = 3600  # on an old CPU, the peer reads 8k tokens for a quarter of an hour
 
 
 def _turn(command: list[object], turn: int, given: Namespace) -> Figures:
     def play(load: Load) -> Run:
-        run = trio.run(run_load, server.url, load)
+        run = trio.run(run_load, server.url, replace(load, timeout_s=_PATIENCE_S))
         if errors := {record.error for record in run.records} - {None}:
             raise SystemExit(f"{command[0]} failed: {errors}")
         return run
