@@ -6,6 +6,7 @@ python -m tools.long_context host slice.gguf
 
 import argparse
 import threading
+from collections import Counter
 from pathlib import Path
 from statistics import median
 
@@ -51,10 +52,11 @@ def _divergence(name: str) -> None:
         print(f"q{bits}: KL divergence {divergence:.5f} nats; the same likeliest token at {agreement:.1%}")
 
 
-def _python_seconds() -> float:
-    """The driver's own threads are the device."""
+def _python_seconds() -> Counter[int]:
+    """By thread, since idle ones end. The driver's own threads are the device."""
     ours = {thread.native_id for thread in threading.enumerate()}
-    return sum(each.user_time + each.system_time for each in psutil.Process().threads() if each.id in ours)
+    threads = psutil.Process().threads()
+    return Counter({each.id: each.user_time + each.system_time for each in threads if each.id in ours})
 
 
 async def _ms_a_token(engine: Engine, depth: int) -> float:
@@ -63,7 +65,7 @@ async def _ms_a_token(engine: Engine, depth: int) -> float:
     start = None
     async for event in engine.submit(request):
         start = start or (_python_seconds() if isinstance(event, Token) else None)
-    return 1000 * (_python_seconds() - (start or 0)) / _REPLY
+    return 1000 * (_python_seconds() - (start or Counter())).total() / _REPLY
 
 
 async def _host(name: str) -> None:
