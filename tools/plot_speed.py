@@ -10,14 +10,18 @@ import numpy as np
 from matplotlib.figure import Figure
 
 _DOCS = Path(__file__).parents[1] / "docs"
-_RATIO = re.compile(r"([\d.]+) \(([\d.]+) to ([\d.]+)\)")
+
+
+def _median_and_range(cell: str) -> tuple[float, float, float]:
+    numbers = [float(each) for each in re.findall(r"[\d.]+", cell)]
+    return numbers[0], min(numbers), max(numbers)
 
 
 def main() -> None:
     page = (_DOCS / "performance.md").read_text("utf-8")
-    rows = page[page.index("|") :].partition("\n\n")[0].splitlines()[2:]
-    names = [", ".join(cell.strip(" `") for cell in row.split("|")[1:3]) for row in rows]
-    ratios = np.array([_RATIO.findall(row) for row in rows], float)
+    rows = [line.split("|") for line in page[page.index("|") :].partition("\n\n")[0].splitlines()[2:]]
+    names = [", ".join(cell.strip(" `") for cell in row[1:3]) for row in rows]
+    ratios = np.array([[_median_and_range(row[5]), _median_and_range(row[7])] for row in rows])
     figure = Figure(figsize=(10, 3), layout="constrained")
     panels = figure.subplots(1, 2, sharey=True)
     for axes, title, (middle, low, high) in zip(
