@@ -3,6 +3,7 @@
 import inspect
 import re
 from dataclasses import fields
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +12,7 @@ from bonsai.cli.main import _parser
 from bonsai.config import Config
 from bonsai.engine import events
 from bonsai.engine.request import Request
+from bonsai.server.refusals import _STATUS
 
 ASKING = {"complete": "prompt timeout parameters", "chat": "messages timeout parameters"}
 METHODS = {
@@ -65,6 +67,17 @@ reasoning_effort reasoning_budget tools tool_choice parallel_tool_calls response
 echo max_tokens stop stop_token_ids ignore_eos skip_special_tokens logprobs top_logprobs temperature top_k
 top_p min_p seed frequency_penalty presence_penalty repetition_penalty logit_bias offline slo_ms timeout_ms
 """
+CODES = """
+bad_request:400 context_length_exceeded:400 unauthorized:401 forbidden:403 unknown_model:404 slow_client:408
+overloaded:429 internal:500 loading:503 stopping:503 timeout:504
+"""
+METRICS = """
+requests_waiting requests_running slots slots_used requests_total completion_tokens_total first_token_seconds
+token_gap_seconds piece_seconds yields_total drafted_tokens_total accepted_tokens_total cache_hits_total
+cache_misses_total cache_prompt_tokens_total cache_cached_tokens_total cache_entries cache_bytes
+cache_budget_bytes cache_evictions_total kv_tokens kv_tokens_used kv_tokens_cached device_memory_bytes
+process_memory_bytes
+"""
 
 
 def missing(names, present):
@@ -101,3 +114,11 @@ async def test_routes(babbling):
     for method, paths in ROUTES.items():
         for path in paths.split():
             assert (await babbling.http.request(method, path, json={})).status_code in (200, 400), path
+
+
+async def test_error_codes_metrics_and_the_pages_storage(babbling):
+    assert not missing(CODES, (f"{code}:{status}" for code, status in _STATUS.items()))
+    assert not missing(
+        METRICS, re.findall(r"# TYPE bonsai_(\w+)", (await babbling.http.get("/metrics")).text)
+    )
+    assert '"bonsai.v1."' in (Path(bonsai.__file__).parent / "server/page/store.js").read_text("utf-8")

@@ -1,7 +1,7 @@
 """Holding a reply's content to a JSON schema, or to tool calls, with llguidance."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
@@ -22,6 +22,7 @@ _MOST_PROPERTIES = 5000
 # Work grows with the square of an object's optional properties, and near 500 llguidance gives up mid-reply.
 # `allOf` and `$ref` can merge any of a schema's objects, so they count together.
 _MOST_OPTIONAL = 480
+_MOST_CHARACTERS = 4_000_000
 
 
 class Constraint:
@@ -74,8 +75,7 @@ class Grammars:
         rules = ['text[suffix="\\n</parameter>\\n"]: /(.|\\n)*/']
         if tools:
             choices.append('call ("\\n" call)*' if several else "call")
-            calls = _xml_call if self._xml_calls else _json_call
-            bodies = " | ".join(calls(name, parameters) for name, parameters in tools.items())
+            bodies = self._call_bodies(field, tools)
             rules.append(f"call: {_literal(OPEN)} ({bodies}) {_literal(chr(10) + CLOSE)}")
         rules.append(f'start: ("\\n\\n")? ({" | ".join(choices)})')
         matcher = llguidance.LLMatcher(self._vocabulary, "\n".join(rules), log_level=0, limits=_LIMITS)
@@ -84,6 +84,18 @@ class Grammars:
         if constraint.error:
             raise BadRequestError(f"{field}: the schema cannot be enforced: {constraint.error[:300]}")
         return constraint
+
+    def _call_bodies(self, field: str, tools: Schemas) -> str:
+        """Each XML parameter with a `$ref` copies the definitions, so this can far outgrow the request."""
+        parts_of, size = _xml_call if self._xml_calls else _json_call, 0
+        bodies: list[list[str]] = []
+        for name, parameters in tools.items():
+            bodies.append([])
+            for part in parts_of(name, parameters):
+                if (size := size + len(part)) > _MOST_CHARACTERS:
+                    raise BadRequestError(f"{field}: the tools come to over {_MOST_CHARACTERS:,} characters")
+                bodies[-1].append(part)
+        return " | ".join(map(" ".join, bodies))
 
 
 def _check_size(field: str, schemas: list[Any]) -> None:
@@ -112,28 +124,29 @@ def _json(schema: Mapping[str, Any]) -> str:
     return "%json " + json.dumps({**schema, **_LAYOUT})
 
 
-def _json_call(name: str, parameters: Mapping[str, Any]) -> str:
+def _json_call(name: str, parameters: Mapping[str, Any]) -> Iterator[str]:
     start = f'{{"name": {_literal(name)}, "arguments": '
-    return f'{_literal(start)} {_json({"type": "object", "additionalProperties": False, **parameters})} "}}"'
+    yield f'{_literal(start)} {_json({"type": "object", "additionalProperties": False, **parameters})} "}}"'
 
 
-def _xml_call(name: str, parameters: Mapping[str, Any]) -> str:
+def _xml_call(name: str, parameters: Mapping[str, Any]) -> Iterator[str]:
     own = {**(referred(parameters, parameters) or {}), **parameters}
     properties, required = own.get("properties"), own.get("required")
     definitions = {key: parameters[key] for key in ("$defs", "definitions") if key in parameters}
-    parts = [_literal(f"<function={name}>\n")]
+    yield _literal(f"<function={name}>\n")
     for key, schema in properties.items() if isinstance(properties, dict) else ():
         schema, end = schema if isinstance(schema, dict) else {}, _literal("\n</parameter>\n")
         if "string" not in (types_of(schema, parameters) or {"string"}):
-            value = f"{_json(definitions | schema)} {end}"
+            refers = '"$ref"' in json.dumps(schema)
+            value = f"{_json(definitions | schema if refers else schema)} {end}"
         elif listed := _listed(schema, parameters):
             words = [each if isinstance(each, str) else json.dumps(each) for each in listed]
             value = f"({' | '.join(map(_literal, words))}) {end}"
         else:
             value = "text"
         optional = "" if isinstance(required, list) and key in required else "?"
-        parts.append(f"({_literal(f'<parameter={key}>' + chr(10))} {value}){optional}")
-    return " ".join([*parts, _literal("</function>")])
+        yield f"({_literal(f'<parameter={key}>' + chr(10))} {value}){optional}"
+    yield _literal("</function>")
 
 
 def _listed(schema: Any, root: Mapping[str, Any], depth: int = 0) -> list[Any]:

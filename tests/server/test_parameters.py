@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from bonsai.device.reference import log_softmax
+from bonsai.errors import BadRequestError
 from tests.device.support import all_logits, forward_of
 from tests.server.support import HELLO, serving, text_of
 
@@ -187,6 +188,17 @@ async def test_the_widest_object_allowed_is_enforced(babbling):
 )
 async def test_a_value_out_of_range_is_refused_by_name(fields, named, babbling):
     assert named in (await complete(babbling, **fields))["message"]
+
+
+def test_definitions_are_copied_only_where_needed_and_within_a_limit(loaded_with):
+    def constraint(parameter):
+        definitions = {"count": {"type": "integer", "description": "x" * 100_000}}
+        parameters = {"$defs": definitions, "properties": {f"key{at}": parameter for at in range(50)}}
+        return loaded_with().grammars.constraint("tools", None, {"f": parameters}, several=False)
+
+    assert constraint({"type": "integer"}).allowed().any()
+    with pytest.raises(BadRequestError, match="4,000,000 characters"):
+        constraint({"$ref": "#/$defs/count"})
 
 
 async def test_heartbeats_and_the_callers_own_id(loaded_with):

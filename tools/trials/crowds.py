@@ -79,6 +79,9 @@ async def flood(trial: Trial) -> Fields:
     return {**outcomes, **{f"slowest {name}, s": round(max(each), 2) for name, each in waits.items()}}
 
 
+_SERVED = "schema within the limit", "enum", "pattern", "stop list within the limit"
+
+
 def _giants(rng: random.Random) -> dict[str, Fields]:
     """Each nearly fills a body, or its own limit."""
     hello: Fields = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8}
@@ -129,7 +132,7 @@ async def giants(trial: Trial) -> Fields:
             for name, body in bodies.items():
                 arrivals[:] = [start := trio.current_time()]
                 status = (await subject.http.post("/v1/chat/completions", content=body)).status_code
-                expect(status in (200, 400), f"{name} was answered with {status}")
+                expect(status == (200 if name in _SERVED else 400), f"{name} was answered with {status}")
                 took = trio.current_time() - start
                 await trio.sleep(0.1)
                 stall = max(later - at for at, later in itertools.pairwise([*arrivals, trio.current_time()]))
