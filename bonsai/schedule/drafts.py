@@ -24,9 +24,14 @@ class DraftCosts:
     depth_ms: float = 0.0  # what each token of context adds to a row
 
     def step_ms(self, rows: int) -> float:
-        rungs = list(self.ladder)
-        upper = min(max(bisect.bisect_left(rungs, rows), 1), len(rungs) - 1)
-        low, high = rungs[upper - 1 : upper + 1]
+        *lower, top = rungs = list(self.ladder)
+        if rows > top:
+            # The last rung may be flat only because rows go in bands, so take the steepest way up to it.
+            return max(self._on_line(low, top, rows) for low in lower)
+        upper = max(bisect.bisect_left(rungs, rows), 1)
+        return self._on_line(rungs[upper - 1], rungs[upper], rows)
+
+    def _on_line(self, low: int, high: int, rows: int) -> float:
         return self.ladder[low] + (self.ladder[high] - self.ladder[low]) * (rows - low) / (high - low)
 
 

@@ -42,6 +42,12 @@ def test_drafts_that_keep_failing_are_given_up():
         assert time_over_plain(noise(2000, 3, 7), noise(1000, 4, 7), costs) < 1.03
 
 
+def test_rows_past_a_full_band_are_not_taken_to_be_free():
+    banded = DraftCosts({1: 300, 2: 600, 4: 1000, 8: 1000}, None)
+    assert [banded.step_ms(rows) for rows in (3, 6, 8, 16)] == [800, 1000, 1000, 1800]
+    assert choose_lengths([Draft([0], [0.3], False, 0)] * 8, banded, 100) == [0] * 8
+
+
 def test_a_loop_is_drafted_past_the_present():
     assert Drafter([9, 1, 2, 1, 2, 1]).offer(5, False).tokens == [2, 1, 2, 1, 2]
     assert Drafter([1]).offer(5, False).tokens == []
