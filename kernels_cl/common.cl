@@ -11,13 +11,15 @@
 // Adding 1.5 * 2^23 rounds a float to an integer and leaves that integer in the low bits.
 #define ROUNDER 12582912.0f
 
-// For what streams from memory. It waits in the second cache, as the first is small.
-INLINE void fetch_ahead(global const void *at, const int lines) {
+// Into the second cache, as the first is small.
+INLINE void fetch(global const void *at, const int lines) {
 #ifdef X86
-    UNROLL for (int line = 0; line < lines; line++)
-        __builtin_prefetch((const char *)(size_t)at + 8192 + 64 * line, 0, 2);
+    UNROLL for (int line = 0; line < lines; line++) __builtin_prefetch((const char *)(size_t)at + 64 * line, 0, 2);
 #endif
 }
+
+// For what streams from memory.
+INLINE void fetch_ahead(global const void *at, const int lines) { fetch((global const char *)at + 8192, lines); }
 
 // What a product does with its results.
 enum { STORE = 0, ADD_TO = 1, SWIGLU = 2 };

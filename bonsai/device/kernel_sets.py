@@ -5,7 +5,12 @@ from dataclasses import dataclass, replace
 
 from bonsai.device import pocl
 from bonsai.device.discovery import MATRIX_EXTENSION, Device
+from bonsai.device.layout import BAND
 from bonsai.errors import BonsaiError
+from bonsai.weights.model import Model
+from bonsai.weights.tensor import Q1_0
+
+NO_BANDS = BAND + 1
 
 
 @dataclass(frozen=True)
@@ -18,15 +23,21 @@ class SimdSet:
     vectors: int  # vectors of outputs that a product keeps in registers for each of those rows
     macros: tuple[str, ...] = ()
     cpu_flags: frozenset[str] = frozenset()
+    least_band: int | None = NO_BANDS  # the fewest rows that go as a band on a CPU; None to measure it
 
     @property
     def label(self) -> str:
         return self.name + " with vbmi" * ("VBMI" in self.macros)
 
     @property
-    def has_tables(self) -> bool:
-        """Whether 1-bit products look their sums up."""
-        return "VBMI" in self.macros or "SHUFFLES" in self.macros
+    def row_unit(self) -> int:
+        """Steps of a multiple of this waste nothing."""
+        return self.row_group if self.least_band == NO_BANDS else BAND
+
+    def has_tables(self, model: Model) -> bool:
+        """Whether its rows carry tables, for 1-bit products to look their sums up in."""
+        looks_up = "VBMI" in self.macros or "SHUFFLES" in self.macros
+        return looks_up and any(each.packing == Q1_0 for each in model.tensors.values())
 
 
 @dataclass(frozen=True)
@@ -57,7 +68,7 @@ class GpuSet:
     many: Products
     tuning: Tuning
     macros: tuple[str, ...] = ()
-    row_group: int = 32
+    row_unit: int = 32
 
     def emulated(self) -> "GpuSet":
         many = replace(self.many, options=())
@@ -72,9 +83,9 @@ _X86_SETS = (
     replace(_VNNI512, macros=(*_VNNI512.macros, "VBMI"), cpu_flags=_VNNI512.cpu_flags | {"avx512vbmi"}),
     _VNNI512,
     SimdSet("vnni", 8, 4, 2, ("X86", "VNNI_VEX"), _AVX2 | {"avx_vnni"}),
-    SimdSet("avx2", 8, 4, 2, ("X86", "AVX2", "SHUFFLES"), _AVX2),
+    SimdSet("avx2", 8, 4, 2, ("X86", "AVX2", "SHUFFLES"), _AVX2 | {"bmi2"}, least_band=None),
 )
-PLAIN = SimdSet("plain", 8, 2, 1)
+PLAIN = SimdSet("plain", 8, 2, 1, least_band=1)
 
 _DOT = Products("dot", 16)
 _MORE_REGISTERS = ("-cl-intel-256-GRF-per-thread",)
@@ -97,7 +108,7 @@ GPU_MMA = replace(
     many=Products("mma", 32),
     tuning=Tuning(few_teams=16, few_up_to=8, many_rows=32, many_teams=4),
 )
-NAMES = tuple(each.name for each in (XMX16, XMX8, GPU, *_X86_SETS[1:], PLAIN))
+NAMES = tuple(dict.fromkeys(each.name for each in (XMX16, XMX8, GPU, *_X86_SETS, PLAIN)))
 
 
 def candidates(device: Device, name: str) -> Iterator[tuple[KernelSet, str | None]]:

@@ -49,7 +49,7 @@ class Layers:
         self._runtime, self._operations, self._model, self._plan = runtime, operations, model, plan
         self._shape = shape = model.shape
         self.loader = TensorLoader(runtime, progress)
-        sizes = scratch_bytes(shape, runtime.kernels, plan.step_rows, plan.states)
+        sizes = scratch_bytes(model, runtime.kernels, plan.step_rows, plan.states)
         self.scratch = {name: runtime.allocate(size) for name, size in sizes.items()}
         signs = model.rotation.signs if model.rotation else {}
         self._signs = {width: runtime.upload(values) for width, values in signs.items()}

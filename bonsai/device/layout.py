@@ -9,6 +9,7 @@ from bonsai.weights.tensor import Q1_0, Packing
 PAGE = 32  # tokens in a page of KV
 TILE = 32  # output rows in a tile of weights
 STRIP = 16  # half a tile: the unit in which tensors are stacked or interleaved
+BAND = 8  # rows that a CPU may take as the lanes of one vector
 SCORED_ROWS = 32  # of a prompt whose own logprobs are wanted, in one step
 DRAFT_ROWS = 24  # of all the spans with drafts, in one step
 ROW_PADDING = 64  # a product may read quantised rows up to a multiple of this
@@ -88,6 +89,11 @@ def projected_width(shape: Shape) -> int:
     return round_up(columns, TILE) + 4 * TILE
 
 
+def blocks_bytes(rows: int, width: int, tables: bool) -> int:
+    """A product's inputs, cut to 8 bits."""
+    return round_up(rows, ROW_PADDING) * width // 32 * (320 if tables else 40)
+
+
 def scratch_bytes(shape: Shape, rows: int, outputs: int, partial_places: int, tables: bool) -> dict[str, int]:
     """The buffers that all layers share, for steps of up to `rows` rows."""
     attention, delta = shape.attention, shape.deltanet
@@ -103,7 +109,7 @@ def scratch_bytes(shape: Shape, rows: int, outputs: int, partial_places: int, ta
         "recalled": value_width,
     } | dict.fromkeys(("hiddens", "draft_input", "draft_residual"), shape.width * shape.draft_layer)
     return {name: 4 * rows * floats for name, floats in floats_a_row.items()} | {
-        "blocks": round_up(rows, ROW_PADDING) * widest // 32 * (320 if tables else 40),
+        "blocks": blocks_bytes(rows, widest, tables),
         "partials": 4 * partial_places * attention.heads * (attention.head_size + 16),
         "runs": 272 * outputs * divide_up(shape.vocabulary, RUN_LOGITS),
         "picked": 260 * outputs,

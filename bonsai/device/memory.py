@@ -10,7 +10,7 @@ from bonsai.device.kernel_sets import GpuSet, KernelSet, SimdSet
 from bonsai.device.layout import DRAFT_ROWS, PAGE, SCORED_ROWS, TileFormat, divide_up
 from bonsai.device.plan import MemoryPlan
 from bonsai.errors import BonsaiError
-from bonsai.weights.model import EMBEDDING, GATES, Model, Shape, is_matrix
+from bonsai.weights.model import EMBEDDING, GATES, Model, is_matrix
 from bonsai.weights.tensor import Q2_0_G64, Tensor
 
 _WANTED_CONTEXT = 32768  # slots give way until a context this long fits
@@ -36,12 +36,12 @@ def stays_float(model: Model, name: str) -> bool:
     return tensor.packing.is_float and (not is_matrix(name, tensor.shape) or name.endswith(GATES))
 
 
-def scratch_bytes(shape: Shape, kernels: KernelSet, rows: int, states: int) -> dict[str, int]:
-    on_gpu = isinstance(kernels, GpuSet)
+def scratch_bytes(model: Model, kernels: KernelSet, rows: int, states: int) -> dict[str, int]:
+    shape, on_gpu = model.shape, isinstance(kernels, GpuSet)
     places = (gpu if on_gpu else simd).partial_places(rows, states)
     trials = 0 if on_gpu else min(states, DRAFT_ROWS // 2)  # a GPU runs drafts through its registers
     sizes = layout.scratch_bytes(
-        shape, rows, states + SCORED_ROWS, places, isinstance(kernels, SimdSet) and kernels.has_tables
+        shape, rows, states + SCORED_ROWS, places, isinstance(kernels, SimdSet) and kernels.has_tables(model)
     )
     sizes["rotated"] *= not on_gpu  # a GPU rotates in local memory
     return sizes | {"trial": trials * layout.layer_state_bytes(shape)[0]}
@@ -110,7 +110,7 @@ def plan_memory(
 
     def costs(index: int, slots: int, pages: int) -> tuple[int, int, int, int]:
         states, layers = slots + parking, split[index]
-        scratch = sum(scratch_bytes(shape, rooms[index].kernels, chunk + states, states).values())
+        scratch = sum(scratch_bytes(model, rooms[index].kernels, chunk + states, states).values())
         scratch += layout.drafted_bytes(shape, layers)
         kv = (pages + pinned_pages) * layout.page_bytes(shape, layers)
         return weights[index], scratch, states * layout.slot_bytes(shape, layers), kv

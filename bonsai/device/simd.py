@@ -6,15 +6,13 @@ from typing import Any
 import pyopencl as cl
 
 from bonsai.device.kernel_sets import SimdSet
-from bonsai.device.layout import FLOAT_OUTPUTS, TILE, TileFormat, divide_up
+from bonsai.device.layout import FLOAT_OUTPUTS, TileFormat, divide_up
 from bonsai.device.operations import Arguments, Counts, Launch
 from bonsai.device.runtime import Argument, Runtime
+from bonsai.device.simd_products import Product, least_band, simd_program
 from bonsai.weights.model import Model
-from bonsai.weights.tensor import Q1_0
 
 _SPLITS = 4  # parts in which attention reduces a context
-_BAND = 12  # rows whose inputs stay in a CPU's caches while all the tiles pass
-_TILES_A_TABLE = 4
 
 
 def partial_places(rows: int, spans: int) -> int:
@@ -28,20 +26,12 @@ def _each_row(counts: Counts) -> tuple[int, int]:
 class SimdOperations:
     def __init__(self, runtime: Runtime, kernels: SimdSet, model: Model) -> None:
         self._runtime, self._kernels, self._shape = runtime, kernels, model.shape
-        self._tables = kernels.has_tables and any(each.packing == Q1_0 for each in model.tensors.values())
-        self._on_cpu = runtime.device.is_cpu
+        self._tables = kernels.has_tables(model)
         self._state_columns = 4 * kernels.lanes
-        self._attention_rows = 8 if self._on_cpu else 1
+        self._attention_rows = 8 if runtime.device.is_cpu else 1
 
     def _program(self, *files: str, **constants: Any) -> cl.Program:
-        kernels = self._kernels
-        paths = (
-            "simd/vectors",
-            "simd/activations",
-            *(name if name in ("tiles", "kv") else f"simd/{name}" for name in files),
-        )
-        constants |= {"LANES": kernels.lanes, "ROW_GROUP": kernels.row_group, "TABLES": int(self._tables)}
-        return self._runtime.program(*paths, **constants)
+        return simd_program(self._runtime, self._kernels, self._tables, *files, **constants)
 
     def _launch(
         self, program: cl.Program, name: str, grid: Callable[[Counts], tuple[int, int]], arguments: Arguments
@@ -56,19 +46,9 @@ class SimdOperations:
         return self._launch(self._program("norm"), kernel, _each_row, arguments)
 
     def product(self, tiles: TileFormat, outputs: int, arguments: Arguments) -> Launch:
-        kernels, looks_up = self._kernels, tiles.bits == 1 and self._tables
-        item_tiles, band = _TILES_A_TABLE if looks_up else 1, _BAND if self._on_cpu else kernels.row_group
-        files = (
-            "tiles",
-            "tile_shuffles" if looks_up and "SHUFFLES" in kernels.macros else "tile_products",
-            "matmul",
-        )
-        program = self._program(*files, **tiles.constants, VECTORS=kernels.vectors, ITEM_TILES=item_tiles)
-
-        def grid(counts: Counts) -> tuple[int, int]:
-            return divide_up(outputs // TILE, item_tiles), divide_up(counts.rows, band)
-
-        return self._launch(program, "matmul", grid, (*arguments, outputs // TILE))
+        least = least_band(self._runtime.device, self._kernels, self._tables, tiles)
+        product = Product(self._runtime, self._kernels, self._tables, tiles, outputs, arguments, least)
+        return lambda counts: product.dispatches(counts.rows)
 
     def float_product(self, outputs: int, arguments: Arguments) -> Launch:
         program = self._program("matmul_floats", OUTPUTS=FLOAT_OUTPUTS)

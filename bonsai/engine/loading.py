@@ -131,7 +131,7 @@ def _measure(config: Config, forward: Forward) -> Speed | None:
 
     if config.chunk:
         return None
-    unit = max(stage.runtime.kernels.row_group for stage in forward.stages)
+    unit = max(stage.runtime.kernels.row_unit for stage in forward.stages)
     speed = measure_speed(time_step, unit, config.max_chunk, forward.plan.context, config.chunk_ms)
     _log.info(
         "speed measured",

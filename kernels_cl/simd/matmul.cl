@@ -2,30 +2,17 @@
 // an exact integer sum a block, blocks in order within a group, then groups in order.
 // `add_products` comes from tile_products.cl or tile_shuffles.cl.
 
-INLINE void store(const floats totals[TILE_VECTORS], int mode, global float *row, size_t tile) {
-    if (mode == SWIGLU) {
-        // The tile's first half is gate rows, and its second half their up rows.
-        for (int v = 0; v < TILE_VECTORS / 2; v++)
-            AT(row + tile * TILE / 2 + v * LANES) = silu(totals[v]) * totals[TILE_VECTORS / 2 + v];
-    } else {
-        global floats *to = &AT(row + tile * TILE);
-        for (int v = 0; v < TILE_VECTORS; v++) to[v] = mode == ADD_TO ? to[v] + totals[v] : totals[v];
-    }
-}
-
 // Tables are seven times the size of the inputs, so they are read in slabs that fit the second cache
 // and serve several tiles.
 #define SLAB_GROUPS 96  // over all the rows
 
 // A work-item owns ITEM_TILES tiles. The second dimension shares out the groups of rows.
-kernel void matmul(global const Step *step, int outputs_only, global const Group *tiles, int width,
-                   global const Block *blocks, int mode, global float *out, int out_column,
-                   int out_stride, int all_tiles) {
+kernel void matmul(PRODUCT_PARAMETERS) {
     size_t first = get_global_id(0) * ITEM_TILES;
     int own = min(ITEM_TILES, all_tiles - (int)first);
     int all_rows = outputs_only ? step->outputs : step->rows;
     int groups = width / GROUP;
-    for (int row = get_global_id(1) * ROW_GROUP; row < all_rows;
+    for (int row = banded_rows(all_rows, least_band) + get_global_id(1) * ROW_GROUP; row < all_rows;
          row += get_global_size(1) * ROW_GROUP) {
         int rows = rows_in_group(row, all_rows);
         int slab = ITEM_TILES > 1 && rows > 1 ? SLAB_GROUPS / rows : groups;

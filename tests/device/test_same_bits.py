@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from bonsai.device.forward import Forward
-from bonsai.device.kernel_sets import candidates
+from bonsai.device.kernel_sets import NO_BANDS, SimdSet, candidates
 from bonsai.device.layout import PAGE
 from bonsai.device.runtime import Runtime
 from bonsai.device.step import Span
@@ -59,9 +59,29 @@ def test_looking_sums_up_gives_the_bits_of_multiplying(model_of):
     """It also runs `vnni512` as CPUs without VBMI get it."""
     model = model_of()
     for kernels, obstacle in candidates(DEVICE, "auto"):
-        if not obstacle and getattr(kernels, "has_tables", False):
-            plan, sets = forward_of(model).plan, (kernels, replace(kernels, macros=kernels.macros[:-1]))
+        if not obstacle and isinstance(kernels, SimdSet) and kernels.has_tables(model):
+            by_rows = replace(kernels, least_band=NO_BANDS)
+            plan, sets = forward_of(model).plan, (by_rows, replace(by_rows, macros=kernels.macros[:-1]))
             looked_up, multiplied = (
                 all_logits(Forward([Runtime(DEVICE, each)], model, plan), PROMPTS[0][:17]) for each in sets
             )
             assert np.array_equal(looked_up, multiplied)
+
+
+@pytest.mark.parametrize("case", ["binary-outliers", "rotated"])
+def test_bands_give_the_bits_of_single_rows(model_of, case):
+    """Whatever this CPU's timing would choose. The sizes leave short bands, and rows too few for one."""
+    model = model_of(CASES[case])
+    plan = forward_of(model).plan
+    for kernels, obstacle in candidates(DEVICE, "auto"):
+        if not obstacle and isinstance(kernels, SimdSet) and kernels.least_band != NO_BANDS:
+            by_rows, *banded = (
+                read_in_chunks(
+                    Forward([Runtime(DEVICE, replace(kernels, least_band=least))], model, plan),
+                    PROMPTS[0],
+                    [1, 4, 5, 8, 12, 13, 27],
+                )
+                for least in (NO_BANDS, 1, 5)
+            )
+            for each in banded:
+                np.testing.assert_equal(each, by_rows)

@@ -1,0 +1,22 @@
+// What the two product kernels share. The host defines BAND.
+
+#define PRODUCT_PARAMETERS                                                                       \
+    global const Step *step, int outputs_only, global const Group *tiles, int width,             \
+        global const Block *blocks, int mode, global float *out, int out_column, int out_stride, \
+        int all_tiles, int least_band
+
+// matmul_bands.cl takes a step's first rows, and matmul.cl those too few for one more band.
+INLINE int banded_rows(int rows, int least_band) {
+    return least_band > BAND ? 0 : rows % BAND < least_band ? rows - rows % BAND : rows;
+}
+
+INLINE void store(const floats totals[TILE_VECTORS], int mode, global float *row, size_t tile) {
+    if (mode == SWIGLU) {
+        // The tile's first half is gate rows, and its second half their up rows.
+        for (int v = 0; v < TILE_VECTORS / 2; v++)
+            AT(row + tile * TILE / 2 + v * LANES) = silu(totals[v]) * totals[TILE_VECTORS / 2 + v];
+    } else {
+        global floats *to = &AT(row + tile * TILE);
+        for (int v = 0; v < TILE_VECTORS; v++) to[v] = mode == ADD_TO ? to[v] + totals[v] : totals[v];
+    }
+}
