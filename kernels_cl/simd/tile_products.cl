@@ -95,9 +95,10 @@ INLINE void multiply(global const Group *group, int groups, int vector, global c
     for (; groups; groups--, group++) {
         floats scaled[ROW_GROUP][VECTORS];
         EACH_ROW EACH_VECTOR scaled[r][v] = 0.0f;
+        fetch_ahead(group->scales, 1);
         global const uints *words = (global const uints *)group->words + vector;
         _Pragma("nounroll") for (int block = 0; block < GROUP / BLOCK; block++) {
-            fetch_ahead(words, 2 * BITS + 1);
+            fetch_ahead(words, 2 * BITS);
             Sum sums[ROW_GROUP][VECTORS];
             sum_block(words, blocks, rows, sums);
             EACH_ROW EACH_VECTOR scaled[r][v] =
