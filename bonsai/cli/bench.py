@@ -13,7 +13,7 @@ import psutil
 
 from bonsai.cli.bench_profile import profile_step, profile_table
 from bonsai.config import load_config
-from bonsai.device.bandwidth import read_bandwidth
+from bonsai.device.bandwidth import Bandwidth
 from bonsai.device.discovery import Device
 from bonsai.device.forward import Forward
 from bonsai.device.kernel_sets import KernelSet
@@ -61,12 +61,12 @@ def main(arguments: argparse.Namespace) -> None:
         rates = _rates(forward, prompt, chunk, arguments.decode_tokens)
         peak = peak or _peak_memory()  # before the bandwidth test adds its own buffer
         # One token's stages come one after another, so their times at full bandwidth add up.
-        floor = sum(stage.bytes_read_a_token / read_bandwidth(stage.runtime) for stage in forward.stages)
+        floor = sum(stage.bytes_read_a_token / Bandwidth(stage.runtime).best() for stage in forward.stages)
         rounds.append((*rates, read / floor))
     prefill, decode, bandwidth = map(max, zip(*rounds, strict=True))
     tokens = [forward.run(Work([Span([0], 0, 0, [0], 1, True)])) for _ in range(5)]
     launches, queueing_ms = tokens[0].launches, median(work.queueing_ms for work in tokens)
-    share = decode * read / bandwidth
+    share, share_in_turns = decode * read / bandwidth, _share_in_turns(forward, arguments.decode_tokens)
     profiles = {}
     if arguments.profile:
         pages, last = range(divide_up(total, PAGE)), prompt[-chunk:]
@@ -90,6 +90,7 @@ def main(arguments: argparse.Namespace) -> None:
             "weight_bytes_per_token": read,
             "bandwidth_bytes_per_second": bandwidth,
             "bandwidth_share": share,
+            "bandwidth_share_in_turns": share_in_turns,
             "launches_per_token": launches,
             "queueing_ms_per_token": queueing_ms,
         } | ({"profile": profiles} if profiles else {})
@@ -101,7 +102,8 @@ def main(arguments: argparse.Namespace) -> None:
             f"device       {forward.device}, {labels}\n"
             f"prefill      {prefill:.1f} tokens/s over {arguments.prompt_tokens} tokens\n"
             f"decode       {decode:.1f} tokens/s over {arguments.decode_tokens} tokens\n"
-            f"bandwidth    decode reads weights at {share:.0%} of the measured {gigabytes(bandwidth)}/s\n"
+            f"bandwidth    decode reads weights at {share:.0%} of the best measured, {gigabytes(bandwidth)}/s,\n"
+            f"             and at {share_in_turns:.0%} of plain reads that take turns with its tokens\n"
             f"host         {launches} launches a token, queued in {queueing_ms:.1f} ms\n"
             f"peak memory  {gigabytes(peak)} in this process"
         )
@@ -125,6 +127,18 @@ def _rates(forward: Forward, prompt: Sequence[int], chunk: int, decode_tokens: i
     for position in range(len(prompt), len(prompt) + decode_tokens):
         logits = forward.step([Span([likeliest_token(logits[0])], position, 0, pages, 1, True)])
     return len(prompt) / (read - start), decode_tokens / (time.perf_counter() - read)
+
+
+def _share_in_turns(forward: Forward, tokens: int) -> float:
+    """After each token its bytes are only read. On a shared machine, the best short pass is a lucky one."""
+    readers = [(Bandwidth(stage.runtime), stage.bytes_read_a_token) for stage in forward.stages]
+    pages, shares = range(divide_up(tokens, PAGE)), []
+    for position in range(tokens):
+        start = time.perf_counter()
+        forward.step([Span([0], position, 0, pages, 1, True)])
+        seconds = time.perf_counter() - start
+        shares.append(sum(size / reader.sustained(size) for reader, size in readers) / seconds)
+    return median(shares)
 
 
 def _peak_memory() -> int:

@@ -5,29 +5,37 @@ import time
 import numpy as np
 import pyopencl as cl
 
+from bonsai.device.layout import divide_up
 from bonsai.device.runtime import Runtime
 
 _BUFFER_BYTES = 512 << 20  # well past any cache
 _PASSES = 8
 
 
-def read_bandwidth(runtime: Runtime) -> float:
-    """Bytes a second, the best of several passes."""
-    on_cpu = runtime.device.is_cpu
-    items, lanes = (256, 16) if on_cpu else (1 << 18, 4)
-    vector_bytes = 4 * lanes
-    vectors = min(_BUFFER_BYTES, runtime.device.largest_buffer) // (items * vector_bytes)
-    data = runtime.allocate(items * vectors * vector_bytes)
-    # Memory that was never written is one shared page of zeros.
-    cl.enqueue_fill_buffer(runtime.queue, data, np.arange(16, dtype=np.uint32), 0, data.size)
-    sink = runtime.allocate(items * vector_bytes)
-    program = runtime.program("bandwidth", LANES=lanes, CPU=int(on_cpu))
-    kernel = runtime.bind(program, "read_memory", (data, vectors, sink))
-    seconds = []
-    for _ in range(_PASSES):
+class Bandwidth:
+    """Rates are in bytes a second."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        on_cpu = runtime.device.is_cpu
+        items, lanes = (256, 16) if on_cpu else (1 << 18, 4)
+        vector_bytes = 4 * lanes
+        vectors = min(_BUFFER_BYTES, runtime.device.largest_buffer) // (items * vector_bytes)
+        data = runtime.allocate(items * vectors * vector_bytes)
+        # Memory that was never written is one shared page of zeros.
+        cl.enqueue_fill_buffer(runtime.queue, data, np.arange(16, dtype=np.uint32), 0, data.size)
+        sink = runtime.allocate(items * vector_bytes)
+        program = runtime.program("bandwidth", LANES=lanes, CPU=int(on_cpu))
+        self._kernel = runtime.bind(program, "read_memory", (data, vectors, sink))
+        self._runtime, self._items, self._bytes = runtime, items, data.size
+
+    def best(self) -> float:
+        """Of several short passes."""
+        return max(self.sustained(self._bytes) for _ in range(_PASSES))
+
+    def sustained(self, least_bytes: int) -> float:
+        runtime, passes = self._runtime, divide_up(least_bytes, self._bytes)
         runtime.queue.finish()
         start = time.perf_counter()
-        runtime.launch([kernel.over_items(items, 1)])
+        runtime.launch([self._kernel.over_items(self._items, 1)] * passes)
         runtime.queue.finish()
-        seconds.append(time.perf_counter() - start)
-    return data.size / min(seconds)
+        return passes * self._bytes / (time.perf_counter() - start)

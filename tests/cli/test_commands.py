@@ -50,6 +50,7 @@ def test_bench_reports_json(standin):
     report = json.loads(bonsai("bench", "--model", standin(), *flags).stdout)
     assert len(report["profile"]) == 2 and all(report["profile"].values())
     figures = "prefill_tokens_per_second", "decode_tokens_per_second", "peak_memory_bytes", "bandwidth_share"
+    figures += ("bandwidth_share_in_turns",)
     assert all(report[figure] > 0 for figure in figures)
 
 
