@@ -66,7 +66,8 @@ def main(arguments: argparse.Namespace) -> None:
     prefill, decode, bandwidth = map(max, zip(*rounds, strict=True))
     tokens = [forward.run(Work([Span([0], 0, 0, [0], 1, True)])) for _ in range(5)]
     launches, queueing_ms = tokens[0].launches, median(work.queueing_ms for work in tokens)
-    share, share_in_turns = decode * read / bandwidth, _share_in_turns(forward, arguments.decode_tokens)
+    share = decode * read / bandwidth
+    share_in_turns = _share_in_turns(forward, min(arguments.decode_tokens, PAGE))
     profiles = {}
     if arguments.profile:
         pages, last = range(divide_up(total, PAGE)), prompt[-chunk:]
@@ -102,7 +103,7 @@ def main(arguments: argparse.Namespace) -> None:
             f"device       {forward.device}, {labels}\n"
             f"prefill      {prefill:.1f} tokens/s over {arguments.prompt_tokens} tokens\n"
             f"decode       {decode:.1f} tokens/s over {arguments.decode_tokens} tokens\n"
-            f"bandwidth    decode reads weights at {share:.0%} of the best measured, {gigabytes(bandwidth)}/s,\n"
+            f"bandwidth    decode reads weights at {share:.0%} of the best pass, {gigabytes(bandwidth)}/s,\n"
             f"             and at {share_in_turns:.0%} of plain reads that take turns with its tokens\n"
             f"host         {launches} launches a token, queued in {queueing_ms:.1f} ms\n"
             f"peak memory  {gigabytes(peak)} in this process"
@@ -132,10 +133,10 @@ def _rates(forward: Forward, prompt: Sequence[int], chunk: int, decode_tokens: i
 def _share_in_turns(forward: Forward, tokens: int) -> float:
     """After each token its bytes are only read. On a shared machine, the best short pass is a lucky one."""
     readers = [(Bandwidth(stage.runtime), stage.bytes_read_a_token) for stage in forward.stages]
-    pages, shares = range(divide_up(tokens, PAGE)), []
+    shares = []
     for position in range(tokens):
         start = time.perf_counter()
-        forward.step([Span([0], position, 0, pages, 1, True)])
+        forward.step([Span([0], position, 0, [0], 1, True)])
         seconds = time.perf_counter() - start
         shares.append(sum(size / reader.sustained(size) for reader, size in readers) / seconds)
     return median(shares)
