@@ -1,22 +1,25 @@
 """The two product kernels of kernels_cl/simd, and which of a step's rows each takes."""
 
-import math
 from collections.abc import Iterator
 from functools import cache
 
 import numpy as np
 import pyopencl as cl
+import structlog
 
 from bonsai.device.discovery import Device
 from bonsai.device.kernel_sets import NO_BANDS, SimdSet
-from bonsai.device.layout import BAND, TILE, TileFormat, blocks_bytes, divide_up, round_up
+from bonsai.device.layout import BAND, TILE, TileFormat, blocks_bytes, divide_up
 from bonsai.device.operations import Arguments
 from bonsai.device.runtime import Dispatch, Runtime
 
 _CACHED_ROWS = 12  # whose inputs stay in a CPU's caches while all the tiles pass
 _TILES_A_TABLE = 4
 _MOST_BAND_TILES = 80  # their sums take 160 KB of a work-item's stack
+_BAND_TABLES_COST = 4  # about as long as this many tiles take
 _TIMED_OUTPUTS, _TIMED_WIDTH, _TURNS = 5120, 1024, 12
+
+_log = structlog.get_logger()
 
 
 def simd_program(
@@ -63,12 +66,20 @@ class Product:
     def dispatches(self, rows: int) -> Iterator[Dispatch]:
         bands = 0 if self._least_band == NO_BANDS else rows // BAND + (rows % BAND >= self._least_band)
         if bands:
-            # As few as keep the cores busy, since each makes its own tables.
-            items = round_up(divide_up(self._tiles, _MOST_BAND_TILES), divide_up(self._cores, bands))
-            yield self._by_bands.over_items(min(items, self._tiles), bands)
+            yield self._by_bands.over_items(_items_a_band(self._tiles, bands, self._cores), bands)
         if (rest := rows - bands * BAND) > 0:
             items = divide_up(self._tiles, self._item_tiles)
             yield self._by_rows.over_items(items, divide_up(rest, self._item_rows))
+
+
+@cache
+def _items_a_band(tiles: int, bands: int, cores: int) -> int:
+    """More share the work better among the cores, but each makes its own tables."""
+    least = divide_up(tiles, _MOST_BAND_TILES)
+    return min(
+        range(least, min(least + cores, tiles + 1)),
+        key=lambda items: divide_up(items * bands, cores) * (divide_up(tiles, items) + _BAND_TABLES_COST),
+    )
 
 
 @cache
@@ -94,4 +105,6 @@ def least_band(device: Device, kernels: SimdSet, tables: bool, tiles: TileFormat
         Product(runtime, kernels, tables, tiles, _TIMED_OUTPUTS, arguments, least) for least in (1, NO_BANDS)
     ]
     times = runtime.time_each([each for way in ways for each in way.dispatches(BAND)] * _TURNS)
-    return min(math.ceil(BAND * min(times[::2]) / min(times[1::2])), NO_BANDS)
+    band_ms, row_ms = min(times[::2]), min(times[1::2]) / BAND
+    _log.debug("bands timed", kernels=kernels.label, bits=tiles.bits, band_ms=band_ms, row_ms=row_ms)
+    return next((rows for rows in range(1, NO_BANDS) if band_ms <= rows * row_ms), NO_BANDS)
