@@ -67,7 +67,7 @@ def main(arguments: argparse.Namespace) -> None:
     tokens = [forward.run(Work([Span([0], 0, 0, [0], 1, True)])) for _ in range(5)]
     launches, queueing_ms = tokens[0].launches, median(work.queueing_ms for work in tokens)
     share = decode * read / bandwidth
-    share_in_turns = _share_in_turns(forward, min(arguments.decode_tokens, PAGE))
+    share_in_turns, sustained = _in_turns(forward, min(arguments.decode_tokens, PAGE))
     profiles = {}
     if arguments.profile:
         pages, last = range(divide_up(total, PAGE)), prompt[-chunk:]
@@ -91,6 +91,7 @@ def main(arguments: argparse.Namespace) -> None:
             "weight_bytes_per_token": read,
             "bandwidth_bytes_per_second": bandwidth,
             "bandwidth_share": share,
+            "bandwidth_in_turns_bytes_per_second": sustained,
             "bandwidth_share_in_turns": share_in_turns,
             "launches_per_token": launches,
             "queueing_ms_per_token": queueing_ms,
@@ -104,7 +105,7 @@ def main(arguments: argparse.Namespace) -> None:
             f"prefill      {prefill:.1f} tokens/s over {arguments.prompt_tokens} tokens\n"
             f"decode       {decode:.1f} tokens/s over {arguments.decode_tokens} tokens\n"
             f"bandwidth    decode reads weights at {share:.0%} of the best pass, {gigabytes(bandwidth)}/s,\n"
-            f"             and at {share_in_turns:.0%} of plain reads that take turns with its tokens\n"
+            f"             and at {share_in_turns:.0%} of reads between tokens, {gigabytes(sustained)}/s\n"
             f"host         {launches} launches a token, queued in {queueing_ms:.1f} ms\n"
             f"peak memory  {gigabytes(peak)} in this process"
         )
@@ -130,16 +131,20 @@ def _rates(forward: Forward, prompt: Sequence[int], chunk: int, decode_tokens: i
     return len(prompt) / (read - start), decode_tokens / (time.perf_counter() - read)
 
 
-def _share_in_turns(forward: Forward, tokens: int) -> float:
-    """After each token its bytes are only read. On a shared machine, the best short pass is a lucky one."""
+def _in_turns(forward: Forward, tokens: int) -> tuple[float, float]:
+    """Decode's share of the rate of plain reads, and that rate. At least a token's bytes are read after each.
+
+    On a shared machine, the best short pass is a lucky one.
+    """
     readers = [(Bandwidth(stage.runtime), stage.bytes_read_a_token) for stage in forward.stages]
-    shares = []
+    shares, floors = [], []
     for position in range(tokens):
         start = time.perf_counter()
         forward.step([Span([0], position, 0, [0], 1, True)])
         seconds = time.perf_counter() - start
-        shares.append(sum(size / reader.sustained(size) for reader, size in readers) / seconds)
-    return median(shares)
+        floors.append(sum(size / reader.sustained(size) for reader, size in readers))
+        shares.append(floors[-1] / seconds)
+    return median(shares), sum(size for _, size in readers) / median(floors)
 
 
 def _peak_memory() -> int:

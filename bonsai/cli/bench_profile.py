@@ -13,7 +13,7 @@ from bonsai.weights.model import Model
 
 
 def profile_step(forward: Forward, model: Model, span: Span, bandwidth: float) -> list[dict[str, Any]]:
-    """The floor is the time to move the bytes, at `bandwidth`."""
+    """`floor_ms` is the time to move the bytes, at `bandwidth`."""
     work = Work([span])
     step_ms = _timed(lambda: forward.run(work))
     spent = profile_kernels(forward.stages, span)
@@ -36,13 +36,15 @@ def profile_step(forward: Forward, model: Model, span: Span, bandwidth: float) -
 
 
 def profile_table(title: str, lines: list[dict[str, Any]]) -> str:
-    rows = [f"\n{title:26}launches        ms        MB  floor ms  G products  G a second"]
+    rows = [f"\n{title:26}launches        ms        MB  floor ms  G products  G a second  floor ms"]
     for line in lines:
         row = f"{line['name']:26}{line['launches'] or '':8}{line['ms']:10.2f}"
         if line["bytes"]:
             row += f"{line['bytes'] / 1e6:10.1f}{line['floor_ms']:10.2f}"
         if line["products"]:
             row += f"{line['products'] / 1e9:12.2f}{line['products'] / 1e6 / max(line['ms'], 1e-6):12.0f}"
+        if line["products_floor_ms"]:
+            row += f"{line['products_floor_ms']:10.2f}"
         rows.append(row)
     return "\n".join(rows)
 

@@ -108,9 +108,8 @@ class Layers:
             launch = self._operations.float_product(
                 matrix.rows, (self.step, *weights, self.scratch["values"], *to)
             )
-        self._add(
-            f"product: {name}", launch, bytes=matrix.buffer.size, row_products=matrix.rows * matrix.width
-        )
+        cost = {"bytes": matrix.buffer.size, "row_products": matrix.rows * matrix.width}
+        self._add(f"product: {name}", launch, of_bytes=bool(matrix.format), **cost)
 
     def feed_forward(self, prefix: str) -> None:
         gate, up, down = (f"{prefix}ffn_{part}.weight" for part in ("gate", "up", "down"))
@@ -187,8 +186,8 @@ class Layers:
         self._add("merge heads", launch, row_bytes=13 * width)
         self._add_to_residual("mixer out", output)
 
-    def _add(self, name: str, launch: Launch, **cost: int) -> None:
-        self._added.append(Operation(name, launch, Cost(**cost)))
+    def _add(self, name: str, launch: Launch, of_bytes: bool = False, **cost: int) -> None:
+        self._added.append(Operation(name, launch, Cost(of_bytes=of_bytes, **cost)))
 
     def _gather(self, source: cl.Buffer, width: int, into: cl.Buffer) -> Launch:
         return self._operations.rowwise("gather_outputs", width, (self.step, source, width, into))

@@ -31,6 +31,7 @@ class Cost(NamedTuple):
     row_products: int = 0
     token_bytes: int = 0  # for each token of context
     token_products: int = 0  # for each of those and each row
+    of_bytes: bool = False  # whether it multiplies bytes, or floats
 
 
 class Operation(NamedTuple):

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
+from bonsai.device.peak import measure_peak
 from bonsai.device.stage import Stage
 from bonsai.device.step import Span
 
@@ -13,6 +14,7 @@ class Spent:
     ms: float = 0.0
     bytes: int = 0  # the least that must be moved
     products: int = 0  # multiply-adds
+    products_floor_ms: float = 0.0  # at the device's peak rate, where that can be measured
 
 
 def profile_kernels(stages: list[Stage], span: Span) -> dict[str, Spent]:
@@ -21,13 +23,17 @@ def profile_kernels(stages: list[Stage], span: Span) -> dict[str, Spent]:
     context = span.position + len(span.tokens)
     seen = span.position + (len(span.tokens) + 1) // 2  # by the average row
     for stage in stages:
-        owners, dispatches = [], []
+        owners, dispatches, peak = [], [], measure_peak(stage.runtime)
         for (name, launch, cost), counts in stage.operations(
             "step", stage.counts([span]), span.outputs, True
         ):
             if own := list(launch(counts)):
                 spent[name].bytes += cost.bytes + counts.rows * cost.row_bytes + context * cost.token_bytes
-                spent[name].products += counts.rows * (cost.row_products + seen * cost.token_products)
+                products = counts.rows * (cost.row_products + seen * cost.token_products)
+                spent[name].products += products
+                if peak:
+                    rate = peak.of_bytes if cost.of_bytes else peak.of_floats
+                    spent[name].products_floor_ms += 1000 * products / rate
                 owners += [name] * len(own)
                 dispatches += own
         for name, ms in zip(owners, stage.runtime.time_each(dispatches), strict=True):

@@ -50,7 +50,7 @@ def test_bench_reports_json(standin):
     report = json.loads(bonsai("bench", "--model", standin(), *flags).stdout)
     assert len(report["profile"]) == 2 and all(report["profile"].values())
     figures = "prefill_tokens_per_second", "decode_tokens_per_second", "peak_memory_bytes", "bandwidth_share"
-    figures += ("bandwidth_share_in_turns",)
+    figures += "bandwidth_share_in_turns", "bandwidth_in_turns_bytes_per_second"
     assert all(report[figure] > 0 for figure in figures)
 
 

@@ -1,0 +1,35 @@
+"""Measuring how fast a CPU multiplies."""
+
+from typing import NamedTuple
+
+from bonsai.device.kernel_sets import SimdSet
+from bonsai.device.layout import BAND, TileFormat
+from bonsai.device.runtime import Runtime
+from bonsai.device.simd_products import simd_program
+from bonsai.weights.tensor import Q2_0_G64
+
+_CHAINS, _ROUNDS, _ITEMS_A_CORE, _PASSES = 12, 1 << 16, 32, 8
+
+
+class Peak(NamedTuple):
+    """Multiply-adds a second."""
+
+    of_bytes: float
+    of_floats: float
+
+
+def measure_peak(runtime: Runtime) -> Peak | None:
+    """The best of several short passes. Only the x86 sets have a kernel for it."""
+    kernels = runtime.kernels
+    if not isinstance(kernels, SimdSet) or "X86" not in kernels.macros:
+        return None
+    constants = TileFormat.of(Q2_0_G64).constants | {"BAND": BAND, "VECTORS": 1, "CHAINS": _CHAINS}
+    program = simd_program(runtime, kernels, False, "tiles", "products", "tile_products", "peak", **constants)
+    items = _ITEMS_A_CORE * runtime.device.handle.max_compute_units
+    sink = runtime.allocate(4 * kernels.lanes * items)
+
+    def lanes_a_second(name: str) -> float:
+        dispatch = runtime.bind(program, name, (_ROUNDS, sink)).over_items(items, 1)
+        return 1000 * items * _ROUNDS * _CHAINS * kernels.lanes / min(runtime.time_each([dispatch] * _PASSES))
+
+    return Peak(4 * lanes_a_second("multiply_bytes"), lanes_a_second("multiply_floats"))
