@@ -91,7 +91,9 @@ kernel void matmul_bands(PRODUCT_PARAMETERS) {
     Sums scaled[MOST_TILES][TILE] __attribute__((aligned(64))), totals[MOST_TILES][TILE] __attribute__((aligned(64)));
     for (int tile = 0; tile < own; tile++)
         for (int place = 0; place < TILE; place++) totals[tile][place] = (Sums){{(float4)0.0f, (float4)0.0f}};
-    for (int index = 0; index < width / BLOCK; index++) {
+    // Two loops, as a branch on `index % 4` compiles to a 2-bit integer, which Oclgrind gets wrong.
+    for (int along = 0; along < groups; along++) _Pragma("nounroll") for (int block = 0; block < GROUP / BLOCK; block++) {
+        int index = along * (GROUP / BLOCK) + block;
         global const Block *rows[BAND];
         UNROLL for (int r = 0; r < BAND; r++) {
             int real = min(row + r, all_rows - 1);  // a short band repeats its last row
@@ -100,8 +102,7 @@ kernel void matmul_bands(PRODUCT_PARAMETERS) {
         fill_band_tables(rows, tables);
         float8 row_scales = (float8)OF_ROWS(scale) * 0x1p-16f;
         Sums scales = {{row_scales.even, row_scales.odd}};
-        int block = index % (GROUP / BLOCK);
-        global const Group *group = tiles + first * groups + index / (GROUP / BLOCK);
+        global const Group *group = tiles + first * groups + along;
         _Pragma("nounroll") for (int tile = 0; tile < own; tile++, group += groups) {
             fetch((global const char *)(group + 1) + block * BLOCK_BYTES * TILE, 2 * BITS + 1);
             if (block == 0) add_band_block(group, block, true, false, tables, scales, scaled[tile], totals[tile]);
