@@ -76,11 +76,11 @@ class Layers:
             into, len(turns), self._runtime.upload(turns), magnitude, self.scratch["angles"],
         )  # fmt: skip
         tiles = (table and table.format) or TileFormat.of(self._model.tensors[EMBEDDING].packing)
-        self._add("embed", self._operations.embed(tiles, arguments), row_bytes=4 * self._shape.width)
+        self._add("embed", self._operations.embed(tiles, arguments), Cost(row_bytes=4 * self._shape.width))
 
     def keep_only_outputs(self) -> None:
         width, gathered = self._shape.width, self.scratch["gathered"]
-        self._add("gather", self._gather(self.residual, width, gathered), row_bytes=8 * width)
+        self._add("gather", self._gather(self.residual, width, gathered), Cost(row_bytes=8 * width))
         self.residual = gathered
 
     def norm(self, weights: cl.Buffer, matrix: str, source: cl.Buffer, into: cl.Buffer | None = None) -> None:
@@ -88,7 +88,7 @@ class Layers:
         width = self._shape.width
         arguments = source, width, weights, self._shape.epsilon, into or self.scratch["values"]
         launch = self._operations.rowwise("norm", width, (*arguments, *self._feeding(matrix)))
-        self._add("norm", launch, bytes=4 * width, row_bytes=9 * width)
+        self._add("norm", launch, Cost(bytes=4 * width, row_bytes=9 * width))
 
     def floats(self, name: str) -> cl.Buffer:
         return self.loader.floats(self._model.tensors[name])
@@ -108,8 +108,8 @@ class Layers:
             launch = self._operations.float_product(
                 matrix.rows, (self.step, *weights, self.scratch["values"], *to)
             )
-        cost = {"bytes": matrix.buffer.size, "row_products": matrix.rows * matrix.width}
-        self._add(f"product: {name}", launch, of_bytes=bool(matrix.format), **cost)
+        cost = Cost(matrix.buffer.size, row_products=matrix.rows * matrix.width, of_bytes=bool(matrix.format))
+        self._add(f"product: {name}", launch, cost)
 
     def feed_forward(self, prefix: str) -> None:
         gate, up, down = (f"{prefix}ffn_{part}.weight" for part in ("gate", "up", "down"))
@@ -154,7 +154,7 @@ class Layers:
             delta.key_heads if grouped else 1,
         )
         launch = operations.gate_heads((*heads, scratch["values"], *self._feeding(output)))
-        self._add("gate heads", launch, row_bytes=13 * delta.value_width)
+        self._add("gate heads", launch, Cost(row_bytes=13 * delta.value_width))
         self._add_to_residual("mixer out", output)
 
     def store_kv(self, prefix: str) -> cl.Buffer:
@@ -170,7 +170,9 @@ class Layers:
             (self.step, *heads, self.scratch["angles"], attention.rope_dims // 2, pages)
         )
         self._add(
-            "store KV", launch, row_bytes=8 * (attention.heads + attention.kv_heads) * attention.head_size
+            "store KV",
+            launch,
+            Cost(row_bytes=8 * (attention.heads + attention.kv_heads) * attention.head_size),
         )
         return pages
 
@@ -179,15 +181,15 @@ class Layers:
         queries, width = (*self._projected, attention.query_step), attention.heads * attention.head_size
         launch = self._operations.attend((self.step, *queries, pages, partials))
         token_bytes = layout.layer_page_bytes(self._shape) // layout.PAGE
-        self._add("attend", launch, token_bytes=token_bytes, token_products=2 * width)
+        self._add("attend", launch, Cost(token_bytes=token_bytes, token_products=2 * width))
         output = prefix + "attn_output.weight"
         heads = self.step, partials, attention.heads, *queries
         launch = self._operations.merge_heads((*heads, self.scratch["values"], *self._feeding(output)))
-        self._add("merge heads", launch, row_bytes=13 * width)
+        self._add("merge heads", launch, Cost(row_bytes=13 * width))
         self._add_to_residual("mixer out", output)
 
-    def _add(self, name: str, launch: Launch, of_bytes: bool = False, **cost: int) -> None:
-        self._added.append(Operation(name, launch, Cost(of_bytes=of_bytes, **cost)))
+    def _add(self, name: str, launch: Launch, cost: Cost) -> None:
+        self._added.append(Operation(name, launch, cost))
 
     def _gather(self, source: cl.Buffer, width: int, into: cl.Buffer) -> Launch:
         return self._operations.rowwise("gather_outputs", width, (self.step, source, width, into))
@@ -201,7 +203,7 @@ class Layers:
         def launch(counts: Counts) -> list[Dispatch]:
             return list(gather(counts._replace(rows=counts.drafted))) if counts.drafted else []
 
-        self._add("keep drafts", launch)
+        self._add("keep drafts", launch, Cost())
         return kept, stride
 
     def _rotation(self, matrix: str) -> tuple[int, cl.Buffer | None]:
@@ -218,7 +220,7 @@ class Layers:
         launch = self._operations.rowwise(
             "quantize", width, (self.scratch["values"], width, *self._feeding(matrix))
         )
-        self._add("quantize", launch, row_bytes=5 * width)
+        self._add("quantize", launch, Cost(row_bytes=5 * width))
 
     def _project_input(self, prefix: str, *parts: str) -> list[int]:
         """Norm the residual and multiply it into `projected`. Returns each part's first column."""

@@ -1,12 +1,12 @@
 """Measuring how fast a CPU multiplies."""
 
+from functools import cache
 from typing import NamedTuple
 
-from bonsai.device.kernel_sets import SimdSet
-from bonsai.device.layout import BAND, TileFormat
+from bonsai.device.discovery import Device
+from bonsai.device.kernel_sets import KernelSet, SimdSet
 from bonsai.device.runtime import Runtime
 from bonsai.device.simd_products import simd_program
-from bonsai.weights.tensor import Q2_0_G64
 
 _CHAINS, _ROUNDS, _ITEMS_A_CORE, _PASSES = 12, 1 << 16, 32, 8
 
@@ -18,14 +18,14 @@ class Peak(NamedTuple):
     of_floats: float
 
 
-def measure_peak(runtime: Runtime) -> Peak | None:
+@cache
+def measure_peak(device: Device, kernels: KernelSet) -> Peak | None:
     """The best of several short passes. Only the x86 sets have a kernel for it."""
-    kernels = runtime.kernels
     if not isinstance(kernels, SimdSet) or "X86" not in kernels.macros:
         return None
-    constants = TileFormat.of(Q2_0_G64).constants | {"BAND": BAND, "VECTORS": 1, "CHAINS": _CHAINS}
-    program = simd_program(runtime, kernels, False, "tiles", "products", "tile_products", "peak", **constants)
-    items = _ITEMS_A_CORE * runtime.device.handle.max_compute_units
+    runtime = Runtime(device, kernels)
+    program = simd_program(runtime, kernels, False, "sums", "peak", BITS=2, CHAINS=_CHAINS)
+    items = _ITEMS_A_CORE * device.handle.max_compute_units
     sink = runtime.allocate(4 * kernels.lanes * items)
 
     def lanes_a_second(name: str) -> float:

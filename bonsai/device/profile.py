@@ -23,7 +23,8 @@ def profile_kernels(stages: list[Stage], span: Span) -> dict[str, Spent]:
     context = span.position + len(span.tokens)
     seen = span.position + (len(span.tokens) + 1) // 2  # by the average row
     for stage in stages:
-        owners, dispatches, peak = [], [], measure_peak(stage.runtime)
+        peak = measure_peak(stage.runtime.device, stage.runtime.kernels)
+        owners, dispatches = [], []
         for (name, launch, cost), counts in stage.operations(
             "step", stage.counts([span]), span.outputs, True
         ):

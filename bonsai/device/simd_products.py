@@ -56,8 +56,8 @@ class Product:
             constants |= tiles.constants | {"BAND": BAND}
             return simd_program(runtime, kernels, tables, "tiles", "products", *files, **constants)
 
-        inner = "tile_shuffles" if looks_up and "SHUFFLES" in kernels.macros else "tile_products"
-        by_rows = program(inner, "matmul", VECTORS=kernels.vectors, ITEM_TILES=self._item_tiles)
+        inner = ["tile_shuffles"] if looks_up and "SHUFFLES" in kernels.macros else ["sums", "tile_products"]
+        by_rows = program(*inner, "matmul", VECTORS=kernels.vectors, ITEM_TILES=self._item_tiles)
         self._by_rows = runtime.bind(by_rows, "matmul", arguments)
         if least_band != NO_BANDS:
             by_bands = program("matmul_bands", MOST_TILES=_MOST_BAND_TILES)
