@@ -1,0 +1,52 @@
+"""The page in headless Chromium, against the real server: pytest tests/page/check_*.py"""
+
+import shutil
+from contextlib import ExitStack
+
+import pytest
+
+# Playwright is imported inside the fixtures, as a plain `pytest` loads this file and needs no browser.
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    chromium = shutil.which("chromium") or shutil.which("google-chrome")
+    assert chromium, "install Chromium"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def new_tab(browser):
+    """Opens tabs that share one browser profile. A script error or a call to another origin fails a test."""
+    faults = []
+
+    def check_origin(request):
+        is_local_data = request.url.startswith(("data:", "blob:"))
+        if is_local_data or request.is_navigation_request():
+            return
+        if request.url.split("/")[:3] != request.frame.url.split("/")[:3]:
+            faults.append(f"a request to {request.url}")
+
+    with browser.new_context(permissions=["clipboard-read", "clipboard-write"], locale="en-US") as context:
+        context.set_default_timeout(60_000)
+        context.on("weberror", lambda event: faults.append(event.error.stack or event.error.message))
+        context.on("request", check_origin)
+        yield context.new_page
+    assert not faults
+
+
+@pytest.fixture
+def page(new_tab):
+    return new_tab()
+
+
+@pytest.fixture
+def serve():
+    """`serve(model, *flags)` starts a `PageServer` for this test. For a module's, use the class itself."""
+    from tests.page.support import PageServer
+
+    with ExitStack() as servers:
+        yield lambda model, *flags: servers.enter_context(PageServer(model, *flags))
