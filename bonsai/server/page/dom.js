@@ -41,6 +41,7 @@ export function bar(total, ...parts) {
 export const readingBar = ({ cached, read, total }) => bar(total, ["cached", cached], ["read", read - cached]);
 
 export const count = (number) => Math.round(number).toLocaleString();
+export const plural = (number, word) => `${count(number)} ${word}${Math.round(number) === 1 ? "" : "s"}`;
 export const duration = (ms) => (ms < 1000 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(1)} s`);
 export const randomId = () => crypto.getRandomValues(new Uint32Array(2)).join("-");
 
