@@ -29,3 +29,8 @@ export function savedChats() {
     return [];
   }
 }
+
+// Calls `changed` when another tab saves `name`.
+export function watch(name, changed) {
+  addEventListener("storage", ({ key }) => key === PREFIX + name && changed());
+}
