@@ -1,0 +1,49 @@
+// Finds LaTeX in a reply: $a$, $$a$$, \(a\), \[a\], and environments such as \begin{align}.
+
+// A formula crosses no blank line and no edge of code. Its bounded length keeps the search linear.
+const BODY = String.raw`(?:(?!\n[ >]*\n|~~~)[^\x60]){1,4000}?`;
+const CANDIDATE = new RegExp(
+  [
+    String.raw`(?<!\\)\\\(${BODY}\\\)`,
+    String.raw`(?<![\\\w])\\\[${BODY}\\\]`,
+    String.raw`\\begin\{(?<environment>[a-zA-Z]+\*?)\}${BODY}\\end\{\k<environment>\}`,
+    String.raw`(?<![\\$])\$\$(?!\$)${BODY}(?<!\$)\$\$(?!\$)`,
+    // Not US$5, 5 $, $5-$10, $HOME/$USER or $(a)$(b); but $n$th.
+    String.raw`(?<![\\$a-zA-Z\d])(?!(?<=\d )\$ )\$(?:\\[^\n\x60]|[^\\$\n\x60]){1,1000}\$(?=th\b|[^$({a-zA-Z\d]|$)`,
+  ].join("|"),
+  "g",
+);
+
+export function replaceFormulas(text, replace) {
+  let replaced = "";
+  let done = 0;
+  for (let match; (match = CANDIDATE.exec(text)); ) {
+    if (isFormula(match[0])) {
+      replaced += text.slice(done, match.index) + replace(match[0]);
+      done = CANDIDATE.lastIndex;
+    } else {
+      CANDIDATE.lastIndex = match.index + 1; // its last dollar may open a real one
+    }
+  }
+  return replaced + text.slice(done);
+}
+
+export function parseFormula(formula) {
+  if (formula.startsWith("\\begin")) return { tex: formula, display: true };
+  const delimiter = formula.match(/^(\$\$?|\\.)/)[0];
+  return { tex: formula.slice(delimiter.length, -delimiter.length), display: ["$$", "\\["].includes(delimiter) };
+}
+
+// Dollars are also money and shell variables. In doubt they are text, which loses nothing.
+function isFormula(candidate) {
+  if (!candidate.startsWith("$")) return true;
+  const { tex, display } = parseFormula(candidate);
+  const evenlySpaced = /^\s/.test(tex) === /\s$/.test(tex);
+  if (!display && !evenlySpaced) return false; // $5 and $
+  if (/\\[a-zA-Z]/.test(tex)) return true;
+  if (!/[\p{L}\p{N}<>=+]/u.test(tex)) return false; // | $ | $ |
+  if (/^[)\],.;:/"]|[(["/]$/.test(tex.trim())) return false; // price ($) and tax ($)
+  if (/[^\P{L}\p{sc=Latin}\p{sc=Greek}\p{sc=Common}]|\p{L}{3} \p{L}{2}/u.test(tex)) return false; // a sentence
+  const hasWord = /\s(and|or|to|vs|[a-z]{3,})\s/.test(tex); // $5 or 6$
+  return !hasWord || /[=^_]/.test(tex);
+}

@@ -1,0 +1,63 @@
+// Keeps Markdown from eating characters that were not meant as markup: maths, 2*3*4, 5~10, C:\dir\*.txt.
+// Before parsing, each such character is swapped for one that Markdown ignores. `unshield` swaps it back.
+// Code is unshielded like any other text, so the rules here need not know where code begins and ends.
+import { replaceFormulas } from "./formulas.js";
+
+// Unicode keeps noncharacters for a program's own use: a run of 32, as many as ASCII has punctuation, and a few more.
+const PUNCTUATION = "!\"#$%&'()*+,-./:;<=>?@[\\]^_`{|}~";
+const FIRST_SHIELD = 0xfdd0;
+const FORMULA_START = "\ufffe";
+const FORMULA_END = "\uffff";
+const NONCHARACTERS = /[\ufdd0-\ufdef\ufffe\uffff]/g;
+const FORMULA = /(\ufffe[^\ufffe\uffff]*\uffff)/;
+
+// Other scripts do put emphasis inside a word: Chinese has no spaces, and Arabic and Hebrew join their prefixes.
+const OPERAND = String.raw`[\p{sc=Latin}\p{sc=Greek}\p{N}]`;
+const rule = (...parts) => new RegExp(String.raw(...parts), "gmu");
+
+// The punctuation in what these match is shown as it was written.
+const LITERALS = [
+  // A backslash escapes only what could be markup: \* \_ \~ \$ \# \| \`
+  rule`\\\\+|\\(?![*_~$#|\x60])`,
+  // One tilde is a range, "about" or a home folder. Two strike text out, except in 1~~2.
+  rule`(?<![~\\])~(?!~)|(?<=${OPERAND})~~(?=${OPERAND})`,
+  // 2*3, a*-b, (a+b)*(c+d), f'*g
+  rule`(?<=${OPERAND}|[)\]}'%])\*(?=${OPERAND}|[(\[{√]|[-+.$]${OPERAND})`,
+  // 2**3, (a+b)**-1 and x**y, but not the end of **S**ingle
+  rule`(?<=${OPERAND}|[)\]])(?<!(?:^|[^\p{L}\p{N})\]])\*\*\p{L}{1,20})\*\*(?=${OPERAND}|\(|-\d)`,
+  // COUNT(*), "*", *.py, src/*, /* a */, .*, src/**/a, **/*.py
+  rule`(?<=[(\[{,'"=])\*(?=[)\]},'"])|(?<![*\p{L}\p{N}])\*(?=[./]\S)|(?<=\/)\*(?![*\p{L}])|(?<=\/)\*\*(?=\/)|\*\*\/\*`,
+  // __init__, _a_b_, and a blank to fill in that is no horizontal rule
+  rule`\b(?:__\w+__|_[^\W_]+_\w+)\b|(?<=[^\s_] ?)_{3,}|_{3,}(?= ?[^\s_])`,
+  // At the start of a line, >5, >= 5 and Python's prompt are no quotes.
+  rule`(?<=^ {0,8}(?:[-*+] )?)(?:>(?=[=\d])|>>>)`,
+];
+const WORD_WITH_BACKSLASH = /(?<!\S)[^\s\\]*\\\S*/g;
+const PATH_OR_PATTERN = /\\[\p{L}\p{N}.\\]|:\\|¯/u;
+const CODE_SPAN = /(?<!`)(`+)[^`\n]+\1/g;
+
+const shieldCharacter = (character) => String.fromCharCode(FIRST_SHIELD + PUNCTUATION.indexOf(character));
+export const shieldAll = (text) => text.replace(/[!-/:-@[-`{-~]/g, shieldCharacter);
+
+export function shield(text) {
+  let shielded = replaceFormulas(text.replace(NONCHARACTERS, "\ufffd"), shieldFormula);
+  shielded = shielded.replace(WORD_WITH_BACKSLASH, shieldPath);
+  // A bar in `a | b` does not end a table's cell.
+  shielded = shielded.replace(CODE_SPAN, (span) => span.replace(/(?<!\\)\|/g, shieldCharacter));
+  for (const literal of LITERALS) shielded = shielded.replace(literal, shieldAll);
+  return shielded;
+}
+
+// The marks of a quote around a formula of several lines are still markup.
+function shieldFormula(formula) {
+  const shielded = formula.replace(/(\n[ >]*)|[^\n]+/g, (part, margin) => margin ?? shieldAll(part));
+  return FORMULA_START + shielded + FORMULA_END;
+}
+
+// In C:\dir\_old or \d+\*, no backslash is an escape.
+const shieldPath = (word) => (PATH_OR_PATTERN.test(word) ? word.replace(/\\(?!\|)(?:_+|\*(?!\*))?/g, shieldAll) : word);
+
+export const unshield = (text) => text.replace(NONCHARACTERS, (shielded) => PUNCTUATION[shielded.charCodeAt(0) - FIRST_SHIELD] ?? "");
+
+// Shielded text as it was written, in parts: prose at the even indexes, and formulas at the odd ones.
+export const proseAndFormulas = (text) => text.split(FORMULA).map(unshield);
