@@ -14,12 +14,13 @@ const CANDIDATE = new RegExp(
   "g",
 );
 
+// `replace` gets each formula, with its delimiters, and its index in the text.
 export function replaceFormulas(text, replace) {
   let replaced = "";
   let done = 0;
   for (let match; (match = CANDIDATE.exec(text)); ) {
     if (isFormula(match[0])) {
-      replaced += text.slice(done, match.index) + replace(match[0]);
+      replaced += text.slice(done, match.index) + replace(match[0], match.index);
       done = CANDIDATE.lastIndex;
     } else {
       CANDIDATE.lastIndex = match.index + 1; // its last dollar may open a real one

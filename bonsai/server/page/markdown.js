@@ -1,5 +1,6 @@
 // Shows a reply's Markdown. The parser's tokens become elements and text directly, so nothing is read as HTML.
 import "./code-block.js";
+import { parseFormula } from "./formulas.js";
 import "./math-formula.js";
 import { node, patch } from "./patch.js";
 import { proseAndFormulas, shield, shieldAll, unshield } from "./shield.js";
@@ -82,7 +83,9 @@ function prose(shielded) {
   const parts = proseAndFormulas(shielded);
   return parts.flatMap((part, index) => {
     if (index % 2) return node("math-formula", { source: part });
-    return part || [];
+    // A displayed formula ends its line already.
+    const followsDisplay = index > 0 && parseFormula(parts[index - 1]).display;
+    return (followsDisplay ? part.replace(/^ *\n/, "") : part) || [];
   });
 }
 
@@ -99,12 +102,17 @@ function list({ ordered, items }) {
   // Items keep the numbers that they were given, unless all have the same one.
   const numbers = items.map((item) => parseInt(item.raw) || 0);
   const countsUp = numbers.every((number) => number === numbers[0]);
-  const rows = items.map((item, index) => {
-    // Always paragraphs, so that an item's nodes stay when a later blank line makes the list a loose one.
-    const tokens = item.tokens.map((token) => (token.type === "text" ? { ...token, type: "paragraph" } : token));
-    return node("li", { value: countsUp ? numbers[0] + index : numbers[index] }, inside({ tokens }));
-  });
+  const rows = items.map((item, index) => node("li", { value: countsUp ? numbers[0] + index : numbers[index] }, itemBlocks(item)));
   return block(ordered ? "ol" : "ul", rows);
+}
+
+// An item's text is always a paragraph, so that its nodes stay when a later blank line makes the list a loose one.
+function itemBlocks({ tokens }) {
+  const checkbox = tokens.filter((token) => token.type === "checkbox");
+  return tokens.slice(checkbox.length).flatMap((token, index) => {
+    if (token.type !== "text") return describe(token);
+    return block("p", [...(index ? [] : checkbox), token].flatMap(describe));
+  });
 }
 
 function table({ header, rows }) {

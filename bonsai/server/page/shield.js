@@ -40,7 +40,8 @@ const shieldCharacter = (character) => String.fromCharCode(FIRST_SHIELD + PUNCTU
 export const shieldAll = (text) => text.replace(/[!-/:-@[-`{-~]/g, shieldCharacter);
 
 export function shield(text) {
-  let shielded = replaceFormulas(text.replace(NONCHARACTERS, "\ufffd"), shieldFormula);
+  const clean = text.replace(NONCHARACTERS, "\ufffd");
+  let shielded = replaceFormulas(clean, (formula, index) => shieldFormula(formula, isInQuote(clean, index)));
   shielded = shielded.replace(WORD_WITH_BACKSLASH, shieldPath);
   // A bar in `a | b` does not end a table's cell.
   shielded = shielded.replace(CODE_SPAN, (span) => span.replace(/(?<!\\)\|/g, shieldCharacter));
@@ -48,9 +49,11 @@ export function shield(text) {
   return shielded;
 }
 
-// The marks of a quote around a formula of several lines are still markup.
-function shieldFormula(formula) {
-  const shielded = formula.replace(/(\n[ >]*)|[^\n]+/g, (part, margin) => margin ?? shieldAll(part));
+const isInQuote = (text, index) => /^ *>/.test(text.slice(text.lastIndexOf("\n", index) + 1, index));
+
+// In a quote, the > that begins each of a formula's lines is still markup.
+function shieldFormula(formula, inQuote) {
+  const shielded = formula.replace(/(\n[ >]*)|[^\n]+/g, (part, margin) => (margin && inQuote ? margin : shieldAll(part)));
   return FORMULA_START + shielded + FORMULA_END;
 }
 
