@@ -1,10 +1,13 @@
 """What the host reports of its model. It answers with no engine too, and its counters never go back."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
 from bonsai.engine.engine import Engine
+from bonsai.engine.job import Job
 from bonsai.engine.loading import Loaded
+from bonsai.host.open_requests import open_requests
 from bonsai.kernels.layout import PAGE
 
 Report = dict[str, Any]  # as `Pool.report` makes it
@@ -21,6 +24,7 @@ class ModelInfo:
     on_gpu: bool
     context: int
     slots: int
+    parking: int  # further slots, which let a request overtake when the others are taken
     kv_tokens: int
     sees: bool
     planned_bytes: dict[str, int]  # device memory, by use
@@ -35,6 +39,7 @@ class ModelInfo:
             on_gpu=not all(device.is_cpu for device in loaded.runner.devices),
             context=plan.context,
             slots=plan.slots,
+            parking=plan.states - plan.slots,
             kv_tokens=plan.pages * PAGE,
             sees=loaded.images is not None,
             planned_bytes={
@@ -50,11 +55,16 @@ class Figures:
     def __init__(self) -> None:
         self._past: Report = {}  # the cache's report when the last engine was closed
 
-    def state(self, engine: Engine | None, model: ModelInfo, requests: int) -> dict[str, Any]:
+    def state(self, engine: Engine | None, model: ModelInfo, jobs: Iterable[Job]) -> dict[str, Any]:
+        planner = engine.scheduler.planner if engine and not engine.loss else None
+        requests = open_requests(jobs, planner)
+        waiting = sum(request["phase"] == "waiting" for request in requests)
         state = {
-            "waiting": requests,
-            "running": 0,
+            "open_requests": requests,
+            "waiting": waiting,
+            "running": len(requests) - waiting,
             "slots": model.slots,
+            "parking": model.parking,
             "slots_used": 0,
             "parked": 0,
             "context": model.context,
@@ -64,16 +74,11 @@ class Figures:
             "read_rate": None,
             "cache": self.cache_report(engine),
         }
-        if not engine or engine.loss:
+        if not engine or not planner:
             return state
         plan = engine.loaded.plan
         pool = engine.scheduler.pool
-        planner = engine.scheduler.planner
-        # The sequences that fork from one request share its number.
-        running = len({sequence.number for sequence in planner.started if not sequence.replaces})
         return state | {
-            "waiting": max(requests - running, 0),
-            "running": running,
             "slots_used": plan.states - pool.free_slots,
             "parked": planner.parked,
             "kv_tokens_used": (plan.pages - pool.free_pages) * PAGE,

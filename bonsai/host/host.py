@@ -9,7 +9,7 @@ import os
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 import structlog
@@ -74,6 +74,7 @@ class Host:
         self._changed = trio.lowlevel.ParkingLot()  # woken when a claim comes or goes, or a model does
         self._recovering_from: str | None = None
         self._losses = Losses()
+        self._load_errors: dict[str, str] = {}  # by model: why its last load failed
 
     # Starting and stopping
 
@@ -217,8 +218,13 @@ class Host:
 
     def state(self) -> dict[str, Any]:
         """The fields of the timeline's `state` event."""
-        state = self._resident.figures.state(self._resident.engine, self.model, requests=len(self._jobs))
-        return state | self.model_state() | {"sharing": self.sharing._asdict()}
+        return {
+            **asdict(self.health()),
+            **self._resident.figures.state(self._resident.engine, self.model, self._jobs),
+            **self.model_state(),
+            "load_errors": dict(self._load_errors),
+            "sharing": self.sharing._asdict(),
+        }
 
     def cache_report(self) -> dict[str, Any]:
         return self._resident.figures.cache_report(self._resident.engine)
@@ -234,7 +240,9 @@ class Host:
         """The listed name. After `bonsai rm`, a load that must fail should not evict another model."""
         entry = self._catalog.find(name)
         if entry.name != self._turns.serving and not os.path.exists(entry.files.weights):
-            raise InternalError(f"{entry.name} cannot be loaded: its file has gone since the server started")
+            cause = "its file has gone since the server started"
+            self._load_errors[entry.name] = cause
+            raise InternalError(f"{entry.name} cannot be loaded: {cause}")
         return entry.name
 
     @asynccontextmanager
@@ -325,6 +333,7 @@ class Host:
                 self._give_up(f"{lost}; the model could not be loaded again: {cause}" if lost else cause)
 
     async def _serve(self, entry: Entry, loaded: Loaded | None = None) -> None:
+        self._load_errors.pop(entry.name, None)
         load_s = await self._resident.open(entry, loaded, after_loss=bool(self._recovering_from))
         self._recovering_from = None
         self._hand_over(self._turns.begin(entry.name, trio.current_time(), load_s=load_s))
@@ -347,7 +356,9 @@ class Host:
             raise
         except Exception as error:
             _log.error("model not loaded", model=entry.name, cause=str(error))
-            failure = Failed("internal", f"{entry.name} could not be loaded: {self._cause_of(error)}")
+            cause = self._cause_of(error)
+            self._load_errors[entry.name] = cause
+            failure = Failed("internal", f"{entry.name} could not be loaded: {cause}")
             for claim, model in self._turns.waiting.items():
                 if model == entry.name:
                     claim.fail(failure)

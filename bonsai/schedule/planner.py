@@ -119,10 +119,22 @@ class Planner:
         return self._queues.started
 
     @property
+    def reading(self) -> Sequence | None:
+        """The prefill that is not parked. One that has run out of patience takes pieces out of turn."""
+        prefilling = self._active_prefilling()
+        if self._piece and self._piece.sequence in prefilling:
+            return self._piece.sequence
+        return prefilling[-1] if prefilling else None
+
+    @property
+    def decoding(self) -> list[Sequence]:
+        """The decoders that are not parked."""
+        return self._active_decoding()
+
+    @property
     def parked(self) -> int:
         """How many sequences hold a slot while they wait for a shorter prompt, or for online requests."""
-        running = self._active_decoding() + self._active_prefilling()[-1:]
-        return len(self.started) - len(running)
+        return len(self.started) - len(self.decoding) - (self.reading is not None)
 
     def set_sharing(self, sharing: Sharing) -> None:
         self.sharing = sharing

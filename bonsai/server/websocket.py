@@ -34,7 +34,8 @@ class Session:
         self._socket = socket
         self._nursery = nursery
         self._jobs: dict[RequestId, Job] = {}
-        self._watching = False
+        self._wants_events: bool | None = None  # None until it watches
+        self._watching = trio.CancelScope()
         self._closed = False
         self._relays: set[trio.Event] = set()  # each is set when its request's last frame has gone
 
@@ -74,9 +75,7 @@ class Session:
                     if job:
                         job.cancel()
                 case "watch":
-                    if not self._watching:
-                        self._watching = True
-                        await self._nursery.start(self._relay_timeline)
+                    await self._watch(frame)
                 case _:
                     raise BadRequestError("type must be generate, cancel or watch")
         except RequestError as error:
@@ -107,15 +106,48 @@ class Session:
         self._relays.remove(finished)
         finished.set()
 
-    async def _relay_timeline(self, task_status: trio.TaskStatus[None]) -> None:
-        timeline = self._host.timeline
-        with timeline.watch() as entries:
+    async def _watch(self, frame: dict[str, Any]) -> None:
+        """A later `watch` may change what the first asked for."""
+        wants_events = frame.get("events", True)
+        if not isinstance(wants_events, bool):
+            raise BadRequestError("events must be true or false")
+        if wants_events == self._wants_events:
+            return
+        self._wants_events = wants_events
+        self._watching.cancel()
+        self._watching = trio.CancelScope()
+        if wants_events:
+            await self._nursery.start(self._relay_timeline, self._watching)
+        else:
+            self._nursery.start_soon(self._relay_states, self._watching)
+
+    async def _relay_states(self, scope: trio.CancelScope) -> None:
+        with scope:
+            while True:
+                await self._send_entry(self._state())
+                await trio.sleep(_STATE_EVERY_S)
+
+    async def _relay_timeline(self, scope: trio.CancelScope, task_status: trio.TaskStatus[None]) -> None:
+        with scope, self._host.timeline.watch() as entries:
             task_status.started()
             while True:
-                await self._send({"type": "timeline", **timeline.entry("state", **self._host.state())})
+                # A state goes out after all older entries, or they would undo what it says.
+                for due in [*_receive_all(entries), self._state()]:
+                    await self._send_entry(due)
                 until = trio.current_time() + _STATE_EVERY_S
                 while entry := await _receive_before(entries, until):
-                    await self._send({"type": "timeline", **entry, **self._own_id(entry)})
+                    await self._send_entry(entry)
+
+    def _state(self) -> Entry:
+        state = self._host.state()
+        own_ids = {job.number: request_id for request_id, job in self._jobs.items()}
+        for request in state["open_requests"]:
+            if request["request"] in own_ids:
+                request["own_id"] = own_ids[request["request"]]
+        return self._host.timeline.entry("state", **state)
+
+    async def _send_entry(self, entry: Entry) -> None:
+        await self._send({"type": "timeline", **entry, **self._own_id(entry)})
 
     def _own_id(self, entry: Entry) -> dict[str, RequestId]:
         """Tells the client which of the timeline's numbered requests are its own, as each is queued."""
@@ -135,6 +167,10 @@ class Session:
             return
         with suppress(WebSocketDisconnect):
             await self._socket.send_text(orjson.dumps(frame).decode())
+
+
+def _receive_all(entries: trio.MemoryReceiveChannel[Entry]) -> list[Entry]:
+    return [entries.receive_nowait() for _ in range(entries.statistics().current_buffer_used)]
 
 
 async def _receive_before(entries: trio.MemoryReceiveChannel[Entry], deadline: float) -> Entry | None:
