@@ -7,6 +7,11 @@ export function element(tag, properties = {}, ...children) {
   return made;
 }
 
+// Text that is set again unchanged would lose its selection, and be read out again by a screen reader.
+export function setText(node, text) {
+  if (node.textContent !== text) node.textContent = text;
+}
+
 export const button = (label, onclick) => element("button", { type: "button", onclick }, label);
 
 export function copyButton(text) {

@@ -1,136 +1,153 @@
-// A lane for each request, drawn from the timeline. Marks sit at their own times; only the view moves.
-import { byId, count, duration, element, readingBar } from "./dom.js";
+// What each request has done, as marks in time. It has no DOM: lane-view.js draws it.
+//
+// Each `state` entry lists the server's unfinished requests, and that list decides which lanes are open.
+// The entries between two states add the detail. A watcher that falls behind misses some of those.
 
-const MOST_ENDED = 8;
-const LONGEST_VIEW_MS = 120000;
-const lanes = new Map();
-let origin, latest = 0;
-
-const svg = (tag) => document.createElementNS("http://www.w3.org/2000/svg", tag);
+export const LONGEST_VIEW_MS = 60000;
+export const MOST_ENDED = 20;
+const JOINED_WITHIN_MS = 5; // steps that are closer make one mark
+const IDLE_MARKS = { waiting: "queued", parked: "yielded" }; // by phase
 
 class Lane {
-  #marks = [];
-  #waiting; // a mark that grows until the request's next step
-  #state = element("span", { className: "state" });
-  #bar = element("span");
-  #picture = svg("svg");
+  phase; // waiting, reading, decoding or parked; and then ended
+  outcome; // undefined if the end was missed
+  marks = []; // {kind, start, end}, oldest first
+  cached = 0;
+  read = 0;
+  total = 0;
+  tokens = 0;
+  #idleMark; // it grows until the request's next step
+  #pieceHasEnded = false;
 
-  constructor(name, start) {
+  constructor(request, start) {
+    this.request = request;
     this.start = start;
-    this.#picture.setAttribute("preserveAspectRatio", "none");
-    const head = element("div", {}, element("b", {}, name), this.#state, this.#bar);
-    this.node = byId("lanes").appendChild(element("li", {}, head, this.#picture));
   }
 
-  wait(kind, at) {
-    this.#stopWaiting(at);
-    this.#waiting = this.#add(kind, at, at);
-    this.say(kind === "queued" ? "queued" : "giving way");
+  get isOpen() {
+    return this.phase !== "ended";
   }
 
+  enter(phase, at) {
+    if (!this.isOpen || phase === this.phase) return;
+    this.idleUntil(at);
+    this.phase = phase;
+    this.#idleMark = IDLE_MARKS[phase] && this.#add(IDLE_MARKS[phase], at, at);
+  }
+
+  // A step that was on the device when its request was cancelled is reported after the end.
   step(kind, start, end) {
-    this.#stopWaiting(start);
-    const last = this.#marks.at(-1);
-    const follows = last?.kind === kind && !last.closed && start - last.end < 5;
-    if (follows) this.#stretch(last, end);
+    if (!this.isOpen) return;
+    this.enter(kind === "read" ? "reading" : "decoding", start);
+    const last = this.marks.at(-1);
+    const follows = last?.kind === kind && !this.#pieceHasEnded && start - last.end < JOINED_WITHIN_MS;
+    if (follows) last.end = end;
     else this.#add(kind, start, end);
+    this.#pieceHasEnded = false;
   }
 
   endPiece() {
-    if (this.#marks.length) this.#marks.at(-1).closed = true;
+    this.#pieceHasEnded = true;
   }
 
-  showRead(entry) {
-    this.#bar.replaceChildren(readingBar(entry));
-    this.size = `${count(entry.total)} tokens${entry.cached ? `, ${count(entry.cached)} cached` : ""}`;
-    this.say("reading");
+  finish(at) {
+    this.enter("ended", at);
+    this.end ??= at;
   }
 
-  say(state) {
-    if (this.end === undefined) this.#state.textContent = [this.size, state].filter(Boolean).join(" · ");
+  idleUntil(at) {
+    if (this.#idleMark) this.#idleMark.end = Math.max(at, this.#idleMark.start);
   }
 
-  finish(outcome, at) {
-    this.#stopWaiting(at);
-    const ending = ["stop", "length", "tool_calls"].includes(outcome) ? "done" : outcome;
-    this.say(this.firstToken ? `${ending}, first token in ${duration(this.firstToken)}` : ending);
-    this.end = at;
-  }
-
-  draw(from, to) {
-    if (this.#waiting) this.#stretch(this.#waiting, to);
-    while (this.#marks.length && this.#marks[0].end < from) this.#marks.shift().node.remove();
-    this.#picture.setAttribute("viewBox", `${from} 0 ${Math.max(to - from, 1)} 1`);
-  }
-
-  #stopWaiting(at) {
-    if (this.#waiting) this.#stretch(this.#waiting, at);
-    this.#waiting = undefined;
+  forgetBefore(at) {
+    this.marks = this.marks.filter((mark) => mark.end >= at);
   }
 
   #add(kind, start, end) {
-    const mark = { kind, start, node: this.#picture.appendChild(svg("rect")) };
-    for (const [name, value] of Object.entries({ class: kind, x: start, y: -1, height: 3 })) mark.node.setAttribute(name, value);
-    this.#marks.push(this.#stretch(mark, end));
-    return mark;
-  }
-
-  #stretch(mark, end) {
-    mark.node.setAttribute("width", Math.max(end - mark.start, 0));
-    return Object.assign(mark, { end });
+    this.marks.push({ kind, start, end });
+    return this.marks.at(-1);
   }
 }
 
-export function takeEntry(entry) {
-  // SVG keeps too few digits for a server that has run for days.
-  const at = (latest = entry.at_ms - (origin ??= entry.at_ms));
-  const began = at - (entry.ms ?? 0);
-  const lane = (request = entry.request) => {
-    const name = entry.own_id?.replace(/ \d+$/, "") ?? `request ${request}`;
-    if (!lanes.has(request)) lanes.set(request, new Lane(name, began));
-    return lanes.get(request);
-  };
-  const decode = (requests, kind) => {
-    for (const each of requests.map(lane)) {
-      each.step(kind, began, at);
-      each.say("decoding");
+export class Lanes {
+  #lanes = new Map(); // by request number
+  #now = 0; // on the server's clock, as are all times here
+
+  // Those that hold a slot, then those that wait, and then those that have ended, the latest first.
+  list() {
+    const rank = (lane) => ({ waiting: 1, ended: 2 })[lane.phase] ?? 0;
+    const before = (a, b) => rank(a) - rank(b) || (a.isOpen ? 0 : b.end - a.end) || a.request - b.request;
+    return [...this.#lanes.values()].sort(before);
+  }
+
+  // The stretch of time to show. It stands still once every request has ended.
+  span() {
+    const lanes = [...this.#lanes.values()];
+    const to = Math.max(...lanes.map((lane) => lane.end ?? this.#now));
+    const from = Math.max(Math.min(...lanes.map((lane) => lane.start)), to - LONGEST_VIEW_MS);
+    return { from, to };
+  }
+
+  clearEnded() {
+    for (const lane of this.#lanes.values()) if (!lane.isOpen) this.#lanes.delete(lane.request);
+  }
+
+  take(entry) {
+    const at = (this.#now = entry.at_ms);
+    const began = at - (entry.ms ?? 0);
+    const lane = this.#lanes.get(entry.request);
+    const decode = (requests, kind) => requests.forEach((each) => this.#lanes.get(each)?.step(kind, began, at));
+    switch (entry.event) {
+      case "state":
+        return this.#takeState(entry.open_requests, at);
+      case "queued":
+        return Object.assign(lane ?? this.#open(entry.request, at), { total: entry.total, ownId: entry.own_id });
+      case "read":
+        lane?.step("read", began, at);
+        if (lane?.isOpen) Object.assign(lane, { cached: entry.cached, read: entry.read });
+        return decode(entry.riders, "ride");
+      case "decode":
+        return decode(entry.requests, "decode");
+      case "piece":
+        return lane?.endPiece();
+      case "yielded":
+        return lane?.enter(entry.reason === "memory" ? "waiting" : "parked", at);
+      case "first_token":
+        return lane && (lane.firstTokenMs = entry.ms);
+      case "ended":
+        return Object.assign(lane ?? this.#open(entry.request, at), { outcome: entry.outcome, tokens: entry.tokens }).finish(at);
     }
-  };
-  if (entry.event === "queued") lane().wait("queued", at);
-  if (entry.event === "yielded") lane().wait("yielded", at);
-  if (entry.event === "decode") decode(entry.requests, "decode");
-  if (entry.event === "read") {
-    lane().step("read", began, at);
-    lane().showRead(entry);
-    decode(entry.riders, "ride");
   }
-  const known = lanes.get(entry.request);
-  if (entry.event === "piece") known?.endPiece();
-  if (entry.event === "first_token" && known) known.firstToken = entry.ms;
-  if (entry.event === "ended") known?.finish(entry.outcome, at);
-  // A watcher that falls behind misses entries, and with them perhaps an end.
-  const idle = entry.event === "state" && !entry.running && !entry.waiting;
-  if (idle) for (const each of lanes.values()) each.end ?? each.finish("ended", at);
-}
 
-export function drawLanes() {
-  const ended = [...lanes].filter(([, lane]) => lane.end !== undefined);
-  const to = ended.length < lanes.size ? latest : Math.max(...ended.map(([, lane]) => lane.end));
-  ended.forEach(([request, lane], index) => {
-    if (index < ended.length - MOST_ENDED || lane.end < to - LONGEST_VIEW_MS) drop(request);
-  });
-  if (!lanes.size) return;
-  const from = Math.max(Math.min(...[...lanes.values()].map((lane) => lane.start)), to - LONGEST_VIEW_MS);
-  for (const lane of lanes.values()) lane.draw(from, to);
-  byId("time-span").textContent = `The lanes span ${duration(to - from)}.`;
-}
+  // Brings the marks up to the present, and drops what has left the view.
+  tidy() {
+    const oldest = this.span().to - LONGEST_VIEW_MS;
+    const ended = this.list().filter((lane) => !lane.isOpen);
+    for (const [index, lane] of ended.entries()) {
+      if (index >= MOST_ENDED || lane.end < oldest) this.#lanes.delete(lane.request);
+    }
+    for (const lane of this.#lanes.values()) {
+      lane.idleUntil(this.#now);
+      lane.forgetBefore(oldest);
+    }
+  }
 
-function drop(request) {
-  lanes.get(request).node.remove();
-  lanes.delete(request);
-}
+  #open(request, at) {
+    const lane = new Lane(request, at);
+    lane.enter("waiting", at);
+    this.#lanes.set(request, lane);
+    return lane;
+  }
 
-export function clearLanes({ all }) {
-  for (const [request, lane] of lanes) if (all || lane.end !== undefined) drop(request);
-  if (!lanes.size) origin = undefined;
+  #takeState(requests, at) {
+    for (const { request, phase, age_ms, own_id, cached, read, total, tokens } of requests) {
+      // Of a request that began before we watched, all that is known is that one with no tokens has waited.
+      const hasOnlyWaited = phase === "waiting" && !tokens;
+      const lane = this.#lanes.get(request) ?? this.#open(request, hasOnlyWaited ? at - age_ms : at);
+      Object.assign(lane, { ownId: own_id, cached, read, total, tokens }).enter(phase, at);
+    }
+    const open = new Set(requests.map(({ request }) => request));
+    for (const lane of this.#lanes.values()) if (!open.has(lane.request)) lane.finish(at);
+    this.tidy();
+  }
 }

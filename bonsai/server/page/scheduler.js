@@ -1,72 +1,66 @@
-// The scheduler's panel: lanes, gauges, the demo and the sharing settings.
+// The scheduler's panel: it says whether the view is live, and feeds the lanes, the gauges and the demo.
 import { runDemo } from "./demo.js";
-import { bar, byId, count, element } from "./dom.js";
-import { clearLanes, drawLanes, takeEntry } from "./lanes.js";
+import { byId, setText } from "./dom.js";
+import { drawGauges } from "./gauges.js";
+import { drawLanes } from "./lane-view.js";
+import { Lanes } from "./lanes.js";
 import { server } from "./server.js";
+import "./sharing.js";
 
 const REDRAW_MS = 100;
-const form = byId("sharing");
-let state, redraw, edited;
+// By status. With any other, the server's entries keep coming.
+const NOT_LIVE = {
+  connecting: "Not live: connecting to the server.",
+  loading: "Not live: the server is starting, and loading its model.",
+  locked: "Not live: the server needs its API key, in Settings.",
+  refused: "Not live: the server refuses this address.",
+  silent: "Not live: the server is not answering. It may be frozen, or out of reach.",
+  away: "Not live: the server has gone. The page keeps trying to reconnect.",
+};
+let lanes = new Lanes();
+let redraw, demo;
 
-const size = (bytes) => (bytes < 1e9 ? `${count(bytes / 1e6)} MB` : `${(bytes / 1e9).toFixed(1)} GB`);
-const gauge = (name, text, ...amounts) => element("div", {}, element("b", {}, name), element("span", {}, text), bar(...amounts));
-
-function showState() {
-  const { slots, slots_used, parked, waiting, kv_tokens, kv_tokens_used, kv_tokens_cached, cache, sharing } = state;
-  const stored = (name, { blocks, checkpoints }) => {
-    const [bytes, budget] = ["bytes", "budget_bytes"].map((key) => blocks[key] + checkpoints[key]);
-    return budget ? [gauge(name, `${size(bytes)} of ${size(budget)}`, budget, ["cached", bytes])] : [];
-  };
-  const pages = `${count(kv_tokens_used)} in use, ${count(kv_tokens_cached)} cached, of ${count(kv_tokens)}`;
-  const reuse = `${count(cache.cached_tokens)} of ${count(cache.prompt_tokens)}`;
-  byId("gauges").replaceChildren(
-    gauge("Slots", `${slots_used - parked} of ${slots} in use, ${parked} parked, ${waiting} waiting`, slots, ["decode", slots_used - parked]),
-    gauge("KV tokens", pages, kv_tokens, ["decode", kv_tokens_used], ["cached", kv_tokens_cached]),
-    ...stored("Cache in RAM", cache.host),
-    ...stored("Cache on disk", cache.disk),
-    gauge("Prompt tokens reused", reuse, cache.prompt_tokens, ["cached", cache.cached_tokens]),
-  );
-  if (!edited && !form.contains(document.activeElement)) {
-    for (const [name, value] of Object.entries(sharing)) form.elements[name].value = Math.max(value, 0);
-  }
+function warning() {
+  const { status, state } = server;
+  if (status in NOT_LIVE) return `${NOT_LIVE[status]}${state ? " This is what it last reported." : ""}`;
+  if (status === "stopping") return "The server is stopping. It takes no new requests, and gives those below a while to finish.";
+  if (status === "failed") return `The server has failed: ${state.cause}.`;
+  if (state.status === "recovering") return `The server lost its device, and is loading the model again: ${state.cause}.`;
+  return "";
 }
 
-server.addEventListener("timeline", ({ detail: entry }) => {
-  takeEntry(entry);
-  if (entry.event === "state") {
-    state = entry;
-    showState();
-  }
+function showStatus() {
+  setText(byId("liveness"), warning());
+  byId("scheduler").classList.toggle("stale", server.status in NOT_LIVE);
+}
+
+function redrawSoon() {
   redraw ??= setTimeout(() => {
     redraw = undefined;
-    drawLanes();
+    drawLanes(lanes);
+    drawGauges(server.state);
   }, REDRAW_MS);
+}
+
+server.addEventListener("status", showStatus);
+server.addEventListener("state", showStatus);
+server.addEventListener("timeline", ({ detail: entry }) => {
+  lanes.take(entry);
+  if (server.state && !byId("scheduler").hidden) redrawSoon();
 });
 // A server that has restarted numbers its requests and its time afresh.
-server.addEventListener("status", () => server.status === "ready" && clearLanes({ all: true }));
+server.addEventListener("connected", () => (lanes = new Lanes()));
+showStatus();
 
-let demo;
 byId("demo").onclick = async ({ target }) => {
-  const tell = (text) => (byId("demo-story").textContent = text);
+  const tell = (text) => setText(byId("demo-story"), text);
   if (demo) return demo.abort();
-  if (!state || server.status !== "ready") return tell("The server is not connected.");
+  if (server.status !== "ready") return tell("The server takes no requests now.");
   const label = target.textContent;
   target.textContent = "Stop the demo";
   demo = new AbortController();
-  clearLanes({ all: false });
-  await runDemo(state, tell, demo.signal);
-  if (demo.signal.aborted) tell("The demo was stopped.");
+  lanes.clearEnded();
+  await runDemo(tell, demo.signal);
   target.textContent = label;
   demo = undefined;
-};
-
-form.oninput = () => (edited = true);
-form.onsubmit = async (event) => {
-  event.preventDefault();
-  const values = Object.fromEntries([...new FormData(form)].map(([name, value]) => [name, Number(value)]));
-  const reply = await server.fetch("sharing", { method: "PATCH", body: JSON.stringify(values) }).then(
-    (response) => response.json(),
-  ).catch(() => ({ error: { message: "the server is not connected" } }));
-  edited = false;
-  byId("sharing-result").textContent = reply.error ? `Not changed: ${reply.error.message}.` : "Applied, until the server restarts.";
 };

@@ -1,44 +1,79 @@
-// The WebSocket, kept open. It tells of "status" and "timeline" events.
+// The WebSocket, kept open. Its events are:
+//   status       `status` has changed
+//   state        twice a second: `state` is new
+//   listing      `listing` and `health` are new
+//   key-refused  the server has refused `refusedKey`
+//   connected    a new socket is open
+//   timeline     after `watch()`: an entry of the timeline, as the event's `detail`
 import { settings } from "./settings.js";
 
 const LONGEST_PAUSE_MS = 3000;
-const CANCEL_WITHIN_MS = 15000; // longer than a piece of a read
-const key = () => (settings.key ?? "").trim();
+const FETCH_WITHIN_MS = 5000;
+// The server sends its state twice a second, so silence means that it is frozen or cut off.
+const SILENT_AFTER_S = 3;
+const GIVE_UP_AFTER_S = 20;
+const TOO_LARGE = 1009; // a close code
+
+const apiKey = () => (settings.key ?? "").trim();
+// A key with any other character is no server's, and cannot go into a header.
+export const isWellFormedKey = (key) => /^[!-~]*$/.test(key);
 // A subprotocol may hold only some characters.
 const encoded = (text) => encodeURIComponent(text).replaceAll("(", "%28").replaceAll(")", "%29");
 
 class Server extends EventTarget {
-  status = "connecting"; // or ready, loading, locked, refused or away
+  // With a socket: ready, stopping, failed or silent. Without: connecting, loading, locked, refused, silent or away.
+  status = "connecting";
+  state; // the latest `state` entry
   health = {};
-  models = []; // their names, the default first
+  listing = []; // as /v1/models gives it, without aliases
+  refusedKey;
   #socket;
   #timer;
+  #watchdog;
+  #silentSeconds = 0;
   #pauseMs = 250;
   #attempt = 0;
   #nextId = 1;
   #listeners = new Map();
   #watching = false;
 
+  // Their names, the default first.
+  get models() {
+    return this.listing.map((model) => model.id);
+  }
+
   async connect() {
     const attempt = ++this.#attempt;
     clearTimeout(this.#timer);
-    const obstacle = await this.#obstacle();
+    const key = apiKey();
+    // A refused WebSocket does not say why, so we ask over HTTP first.
+    const obstacle = await this.#fetchFacts();
     if (attempt !== this.#attempt) return;
     if (obstacle) return this.#tryLater(obstacle);
+
     const url = new URL("ws", location.href);
     url.protocol = url.protocol.replace("http", "ws");
-    const socket = (this.#socket = new WebSocket(url, key() ? ["bonsai", `key.${encoded(key())}`] : ["bonsai"]));
+    const socket = (this.#socket = new WebSocket(url, key ? ["bonsai", `key.${encoded(key)}`] : ["bonsai"]));
     socket.onopen = () => {
       this.#pauseMs = 250;
-      if (this.#watching) this.#send({ type: "watch" });
-      this.#tell("ready");
+      this.dispatchEvent(new Event("connected"));
+      this.#send({ type: "watch", events: this.#watching });
     };
-    socket.onmessage = ({ data }) => this.#receive(JSON.parse(data));
-    socket.onclose = ({ code }) => this.#drop(code === 1009 ? "the chat is larger than the server takes" : "the connection was lost");
+    socket.onmessage = ({ data }) => {
+      this.#silentSeconds = 0;
+      this.#receive(JSON.parse(data));
+    };
+    socket.onclose = ({ code }) => {
+      this.#drop("away", code === TOO_LARGE ? "the chat is larger than the server takes" : "the connection was lost");
+    };
+    this.#silentSeconds = 0;
+    this.#watchdog = setInterval(() => this.#countSilence(), 1000);
   }
 
+  // For when the key may have changed. An open socket stays, but the next one would need the new key.
   retryNow() {
-    if (!this.#socket) this.connect();
+    if (this.#socket) this.#fetchFacts();
+    else this.connect();
   }
 
   // `listen` gets the request's frames, the last of them `done` or `error`.
@@ -47,46 +82,59 @@ class Server extends EventTarget {
     this.#listeners.set(id, listen);
     if (this.status === "ready") this.#send({ ...fields, type: "generate", id });
     else queueMicrotask(() => this.#receive({ type: "error", id, message: "the server is not connected" }));
-    return { cancel: () => this.#cancel(id) };
+    return { cancel: () => this.#send({ type: "cancel", id }) };
   }
 
-  // After sleep or a change of network, a socket can look open and be dead.
-  #cancel(id) {
-    this.#send({ type: "cancel", id });
-    setTimeout(() => this.#listeners.has(id) && this.#drop("the server did not answer"), CANCEL_WITHIN_MS);
-  }
-
-  #drop(message) {
-    this.#socket.onclose = this.#socket.onmessage = null;
-    this.#socket.close();
-    this.#socket = undefined;
-    this.#tryLater("away");
-    for (const id of this.#listeners.keys()) this.#receive({ type: "error", id, message });
-  }
-
+  // From now on, get every entry of the timeline, and not only the state.
   watch() {
     this.#watching = true;
     this.#send({ type: "watch" });
   }
 
-  fetch(path, options = {}) {
-    const headers = key() ? { authorization: `Bearer ${key()}` } : {};
-    return fetch(path, { ...options, headers, signal: AbortSignal.timeout(10000) });
+  async fetch(path, options = {}) {
+    const headers = apiKey() ? { authorization: `Bearer ${apiKey()}` } : {};
+    return fetch(path, { signal: AbortSignal.timeout(FETCH_WITHIN_MS), ...options, headers });
   }
 
-  // A refused WebSocket does not say why, so we ask over HTTP first.
-  async #obstacle() {
-    if (!/^[!-~]*$/.test(key())) return "locked";
+  // Returns the status that stands in the way, if any.
+  async #fetchFacts() {
+    const key = apiKey();
+    if (!isWellFormedKey(key)) return this.#refuse(key);
     try {
-      const listing = await this.fetch("v1/models");
-      const { status } = listing;
-      if (status !== 200) return { 401: "locked", 403: "refused", 503: "loading" }[status] ?? "away";
-      this.models = [...new Set((await listing.json()).data.map((model) => model.root))];
+      const response = await this.fetch("v1/models");
+      if (response.status === 401) return this.#refuse(key);
+      if (!response.ok) return { 403: "refused", 503: "loading" }[response.status] ?? "away";
+      this.listing = (await response.json()).data.filter((model) => model.id === model.root);
       this.health = await (await this.fetch("health")).json();
-      return this.health.status === "ok" ? null : "away";
-    } catch {
-      return "away";
+    } catch (error) {
+      return error.name === "TimeoutError" ? "silent" : "away";
     }
+    this.dispatchEvent(new Event("listing"));
+    return null;
+  }
+
+  #refuse(key) {
+    this.refusedKey = key;
+    const isReplaced = key !== apiKey(); // while the server was being asked
+    if (!isReplaced) this.dispatchEvent(new Event("key-refused"));
+    return "locked";
+  }
+
+  // Ticks are counted, not the clock's time: a page that was itself asleep has not yet read what came meanwhile.
+  #countSilence() {
+    this.#silentSeconds++;
+    // After sleep or a change of network, a socket can look open and be dead.
+    if (this.#silentSeconds > GIVE_UP_AFTER_S) this.#drop("silent", "the server did not answer");
+    else if (this.#silentSeconds > SILENT_AFTER_S) this.#tell("silent");
+  }
+
+  #drop(status, message) {
+    clearInterval(this.#watchdog);
+    this.#socket.onopen = this.#socket.onclose = this.#socket.onmessage = null;
+    this.#socket.close();
+    this.#socket = undefined;
+    this.#tryLater(status);
+    for (const id of this.#listeners.keys()) this.#receive({ type: "error", id, message });
   }
 
   #tryLater(status) {
@@ -108,10 +156,24 @@ class Server extends EventTarget {
   }
 
   #receive(frame) {
-    if (frame.type === "timeline") return this.dispatchEvent(new CustomEvent("timeline", { detail: frame }));
+    if (frame.type === "timeline") {
+      if (this.#watching) this.dispatchEvent(new CustomEvent("timeline", { detail: frame }));
+      if (frame.event === "state") this.#takeState(frame);
+      return;
+    }
     const listen = this.#listeners.get(frame.id);
     if (frame.type === "done" || frame.type === "error") this.#listeners.delete(frame.id);
     listen?.(frame);
+  }
+
+  #takeState(state) {
+    const loadedModel = (each) => each?.model_state === "loaded" && each.model;
+    // Only a load tells a model's context, and whether its projector fits.
+    if (this.state && loadedModel(state) && loadedModel(state) !== loadedModel(this.state)) this.#fetchFacts();
+    this.state = state;
+    // A server that is recovering its device takes requests, and they wait.
+    this.#tell(["stopping", "failed"].includes(state.status) ? state.status : "ready");
+    this.dispatchEvent(new Event("state"));
   }
 }
 
