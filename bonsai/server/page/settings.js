@@ -83,12 +83,6 @@ dialog.addEventListener("submit", (event) => {
   firstBad.focus();
 });
 
-// A saved choice that this server lacks gives way to its default.
-export function offerModels(names) {
-  byId("model").replaceChildren(...names.map((name) => new Option(name, name, false, name === settings.model)));
-  byId("model").parentElement.hidden = names.length < 2;
-}
-
 export function openSettings(focused) {
   if (!dialog.open) dialog.showModal();
   dialog.querySelector(`[name=${focused}]`).focus();
