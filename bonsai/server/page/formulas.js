@@ -9,7 +9,7 @@ const CANDIDATE = new RegExp(
     String.raw`\\begin\{(?<environment>[a-zA-Z]+\*?)\}${BODY}\\end\{\k<environment>\}`,
     String.raw`(?<![\\$])\$\$(?!\$)${BODY}(?<!\$)\$\$(?!\$)`,
     // Not US$5, 5 $, $5-$10, $HOME/$USER or $(a)$(b); but $n$th.
-    String.raw`(?<![\\$a-zA-Z\d])(?!(?<=\d )\$ )\$(?:\\[^\n\x60]|[^\\$\n\x60]){1,1000}\$(?=th\b|[^$({a-zA-Z\d]|$)`,
+    String.raw`(?<![\\$}a-zA-Z\d])(?!(?<=\d )\$ )\$(?:\\[^\n\x60]|[^\\$\n\x60]){1,1000}\$(?=th\b|[^$({a-zA-Z\d]|$)`,
   ].join("|"),
   "g",
 );
@@ -41,10 +41,16 @@ function isFormula(candidate) {
   const { tex, display } = parseFormula(candidate);
   const evenlySpaced = /^\s/.test(tex) === /\s$/.test(tex);
   if (!display && !evenlySpaced) return false; // $5 and $
-  if (/\\[a-zA-Z]/.test(tex)) return true;
-  if (!/[\p{L}\p{N}<>=+]/u.test(tex)) return false; // | $ | $ |
-  if (/^[)\],.;:/"]|[(["/]$/.test(tex.trim())) return false; // price ($) and tax ($)
-  if (/[^\P{L}\p{sc=Latin}\p{sc=Greek}\p{sc=Common}]|\p{L}{3} \p{L}{2}/u.test(tex)) return false; // a sentence
-  const hasWord = /\s(and|or|to|vs|[a-z]{3,})\s/.test(tex); // $5 or 6$
-  return !hasWord || /[=^_]/.test(tex);
+  if (!/[\p{L}\p{N}<>=+\\]/u.test(tex)) return false; // | $ | $ |
+  if (/^[)\],.;:/"]|[(["/]$/.test(tex.trim()) && !/\\(left|right)/.test(tex)) return false; // price ($) and tax ($)
+  if (/(?<!\\)\\[([]/.test(tex)) return false; // another formula lies between the dollars
+  return !isProse(tex.replace(/\{[^{}]*\}/g, "{}").replace(/\\[a-zA-Z]+/g, "\\"));
+}
+
+// `bare` is a formula without the names of its commands and their arguments.
+function isProse(bare) {
+  const hasWords = /\s(and|or|to|vs)\s|\p{L}{3},? \p{L}{3}/u.test(bare);
+  const hasOtherScript = /[^\P{L}\p{sc=Latin}\p{sc=Greek}\p{sc=Common}]/u.test(bare);
+  const isPrice = /^\d.* \p{L}{3}/u.test(bare) && !/[=^\\]/.test(bare);
+  return hasWords || hasOtherScript || isPrice;
 }

@@ -22,11 +22,13 @@ const LITERALS = [
   // One tilde is a range, "about" or a home folder. Two strike text out, except in 1~~2.
   rule`(?<![~\\])~(?!~)|(?<=${OPERAND})~~(?=${OPERAND})`,
   // 2*3, a*-b, (a+b)*(c+d), f'*g
-  rule`(?<=${OPERAND}|[)\]}'%])\*(?=${OPERAND}|[(\[{√]|[-+.$]${OPERAND})`,
+  rule`(?<=${OPERAND}|[)\]}'%])\*(?=${OPERAND}|[(\[{√]|[-+.$](?:${OPERAND}|\())`,
   // 2**3, (a+b)**-1 and x**y, but not the end of **S**ingle
-  rule`(?<=${OPERAND}|[)\]])(?<!(?:^|[^\p{L}\p{N})\]])\*\*\p{L}{1,20})\*\*(?=${OPERAND}|\(|-\d)`,
-  // COUNT(*), "*", *.py, src/*, /* a */, .*, src/**/a, **/*.py
-  rule`(?<=[(\[{,'"=])\*(?=[)\]},'"])|(?<![*\p{L}\p{N}])\*(?=[./]\S)|(?<=\/)\*(?![*\p{L}])|(?<=\/)\*\*(?=\/)|\*\*\/\*`,
+  rule`(?<=${OPERAND}|[)\]])(?<!(?:^|[^\p{L}\p{N})\]])\*\*\p{L}{1,20})\*\*(?=-?(?:${OPERAND}|\())`,
+  // COUNT(*), "*", the pattern .* and Python's *args
+  rule`(?<=[(\[{,'"=])\*(?=[)\]},'"])|(?<=(?:^|[\s("'^])\.)\*(?!\*)|\*{1,2}(?=(?:kw)?args\b(?!\*))`,
+  // *.py, */, src/*, src/**/a and **/*.py
+  rule`(?<=^|[\s("',/])\*(?=\.\w|\/)|(?<=\/)\*(?![*\p{L}])|(?<=\/)\*\*(?=\/)|\*\*\/\*`,
   // __init__, _a_b_, and a blank to fill in that is no horizontal rule
   rule`\b(?:__\w+__|_[^\W_]+_\w+)\b|(?<=[^\s_] ?)_{3,}|_{3,}(?= ?[^\s_])`,
   // At the start of a line, >5, >= 5 and Python's prompt are no quotes.
@@ -57,8 +59,8 @@ function shieldFormula(formula, inQuote) {
   return FORMULA_START + shielded + FORMULA_END;
 }
 
-// In C:\dir\_old or \d+\*, no backslash is an escape.
-const shieldPath = (word) => (PATH_OR_PATTERN.test(word) ? word.replace(/\\(?!\|)(?:_+|\*(?!\*))?/g, shieldAll) : word);
+// In C:\dir\_old or \d*, no backslash is an escape, and only a pair of asterisks can be markup.
+const shieldPath = (word) => (PATH_OR_PATTERN.test(word) ? word.replace(/\\(?!\|)|_|(?<!\*)\*(?!\*)/g, shieldAll) : word);
 
 export const unshield = (text) => text.replace(NONCHARACTERS, (shielded) => PUNCTUATION[shielded.charCodeAt(0) - FIRST_SHIELD] ?? "");
 
