@@ -181,7 +181,7 @@ def test_maths_and_colours_are_loaded_only_when_needed(page):
 
     reply = show(page, r"$a$ \(\vec b\) $$c$$ \[5% d\] \begin{align}e&=f\end{align} $\unknown{g}$")
     expect(reply.locator(".katex-html")).to_have_text(
-        [re.compile(each) for each in "a b c 5%d e.*=f".split()]
+        [re.compile(each) for each in ["a", "b", "c", "5%d", "e.*=f"]]
     )
     expect(reply.locator(".katex-display")).to_have_count(3)
     expect(reply.locator("math-formula").last).to_have_text(r"$\unknown{g}$")
