@@ -9,13 +9,18 @@ import pytest
 
 
 @pytest.fixture(scope="module")
-def browser():
+def browser_flags():
+    return []
+
+
+@pytest.fixture(scope="module")
+def browser(browser_flags):
     from playwright.sync_api import sync_playwright
 
     chromium = shutil.which("chromium") or shutil.which("google-chrome")
     assert chromium, "install Chromium"
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
+        yield playwright.chromium.launch(executable_path=chromium, args=browser_flags)
 
 
 @pytest.fixture
