@@ -1,159 +1,174 @@
-// The chats, and the composer. Each chat may have a reply under way.
-import { button, byId, element, notify, randomId } from "./dom.js";
-import { questionView, replyView, sends } from "./message.js";
+// The chat that is open in this tab, and what the user can do with it.
+import { titleOf } from "./chat-file.js";
+import { chats } from "./chats.js";
+import { cutWithRoom, promptOf, wasRefused } from "./context.js";
+import { byId, notify, randomId } from "./dom.js";
+import { Drafts, NEW_CHAT } from "./drafts.js";
+import { chosenModel } from "./models.js";
+import { replies } from "./replies.js";
 import { server } from "./server.js";
-import { parameters, settings } from "./settings.js";
-import { forget, load, save, savedChats } from "./store.js";
+import { parameters } from "./settings.js";
+import { load, save, storageFault } from "./store.js";
+import { hasText, Tree } from "./tree.js";
 
-const REDRAW_MS = 50;
-const draft = byId("draft");
-const scroller = byId("scroller");
-const chats = new Map(savedChats().map((chat) => [chat.id, chat]));
-const replies = new Map(); // by chat: the request, and its latest frame
-let current, lastView, redraw, follows;
+const NOT_CONNECTED = "The server is not connected. Your text stays here.";
 
-const keep = (chat) => chats.has(chat.id) && save(`chat.${chat.id}`, chat);
-const draftName = (chat) => `draft.${chat.messages.length ? chat.id : "new"}`;
+// Its events are "leave", "open", "ask" and "change", and "unsent" for text that must go back into the composer.
+class OpenChat extends EventTarget {
+  id;
+  tree = new Tree();
+  drafts; // undefined while a chat is being opened
+  opening; // a promise
 
-function open(chat = { id: randomId(), messages: [] }) {
-  current = chat;
-  save("current", chat.id);
-  draft.value = load(draftName(chat), "");
-  document.dispatchEvent(new Event("chat-opened"));
-  showAll();
-}
-
-function remove(chat) {
-  if (!confirm("Delete this chat?")) return;
-  replies.get(chat)?.request.cancel();
-  chats.delete(chat.id);
-  forget(`chat.${chat.id}`);
-  forget(draftName(chat));
-  if (chat === current) open();
-  else showList();
-}
-
-// Replaces the messages from `index` on with a question and its reply. False if it cannot now.
-function ask(index, content) {
-  const chat = current;
-  const obstacle = replies.has(chat) ? "Stop the reply first." : server.status === "ready" ? "" : "The server is not connected. Your text stays here.";
-  notify(obstacle);
-  if (obstacle) return false;
-  const asked = [...chat.messages.slice(0, index), { role: "user", content }];
-  // A question that got no reply is left out: if it was too long, it would fail every later one too.
-  const empty = (message) => message && !message.content && !message.reasoning;
-  const said = asked.filter((message, at) => !empty(message) && !(message.role === "user" && empty(asked[at + 1])));
-  const messages = [
-    { role: "system", content: settings.system ?? "" },
-    ...said.map(({ role, content, reasoning }) => ({ role, content, reasoning_content: reasoning || null })),
-  ];
-  const message = { role: "assistant", content: "", reasoning: "" };
-  chats.set(chat.id, Object.assign(chat, { messages: [...asked, message], changed: Date.now() }));
-  const request = server.generate({ messages, ...parameters() }, (frame) => take(chat, message, frame));
-  replies.set(chat, { request, frame: {} });
-  keep(chat);
-  showAll();
-  draft.focus();
-  return true;
-}
-
-function take(chat, message, frame) {
-  if (frame.type === "token") message[frame.channel] += frame.text;
-  if (frame.type === "done") message.done = frame;
-  if (frame.type === "error") message.error = frame.message;
-  replies.get(chat).frame = frame;
-  if (message.done || message.error) {
-    replies.delete(chat);
-    keep(chat);
+  constructor() {
+    super();
+    chats.addEventListener("change", ({ detail: id }) => {
+      if (id !== this.id) return;
+      if (chats.get(id)) this.#tell("change");
+      else this.#leaveDeleted();
+    });
+    replies.addEventListener("change", () => this.#tell("change"));
+    server.addEventListener("status", () => server.status === "ready" && withdraw(NOT_CONNECTED));
+    addEventListener("pagehide", () => this.drafts?.writeAgain());
   }
-  if (chat === current) redraw ??= setTimeout(showReply, REDRAW_MS);
-}
 
-function showList() {
-  const newestFirst = [...chats.values()].sort((a, b) => b.changed - a.changed);
-  const rows = newestFirst.map((chat) => {
-    const title = chat.messages[0].content.trim().slice(0, 80);
-    const opener = Object.assign(button(title, () => open(chat)), { ariaCurrent: chat === current });
-    const deleter = Object.assign(button("×", () => remove(chat)), { ariaLabel: `Delete ${title}` });
-    return element("li", {}, opener, deleter);
-  });
-  const focused = byId("chat-list").contains(document.activeElement);
-  byId("chat-list").replaceChildren(...rows);
-  if (focused) (byId("chat-list").querySelector("[aria-current=true]") ?? draft).focus();
-}
-
-function showAll() {
-  const { messages } = current;
-  const views = messages.map((message, index) => {
-    if (message.role === "user") return questionView(message, (text) => ask(index, text));
-    const view = replyView(message, index === messages.length - 1 && (() => ask(index - 1, messages[index - 1].content)));
-    view.update();
-    return view;
-  });
-  lastView = views.at(-1);
-  byId("messages").replaceChildren(...views.map((view) => view.node));
-  byId("welcome").hidden = messages.length > 0;
-  follows = true;
-  showList();
-  showReply();
-}
-
-function showReply() {
-  redraw = undefined;
-  const reply = replies.get(current);
-  lastView?.update(reply?.frame);
-  if (!reply && document.activeElement === byId("stop")) draft.focus();
-  byId("stop").hidden = !reply;
-  byId("send").hidden = Boolean(reply);
-  follow();
-}
-
-function follow() {
-  if (follows) scroller.scrollTop = scroller.scrollHeight;
-}
-
-// The view follows the reply until the reader scrolls up, and again once they are back at the end.
-let lastTop = 0;
-scroller.onscroll = () => {
-  const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 8;
-  follows = atEnd || (follows && scroller.scrollTop >= lastTop);
-  lastTop = scroller.scrollTop;
-};
-new ResizeObserver(follow).observe(scroller);
-
-const stop = () => replies.get(current)?.request.cancel();
-
-byId("composer").onsubmit = (event) => {
-  event.preventDefault();
-  const name = draftName(current);
-  if (draft.value.trim() && ask(current.messages.length, draft.value)) {
-    draft.value = "";
-    forget(name);
+  // The messages that are shown.
+  get branch() {
+    return this.tree.branch(chats.get(this.id)?.shown);
   }
-};
-draft.oninput = () => save(draftName(current), draft.value);
-draft.onkeydown = (event) => {
-  if (!sends(event)) return;
-  event.preventDefault();
-  byId("composer").requestSubmit();
-};
-byId("stop").onclick = stop;
-byId("new-chat").onclick = () => {
-  open();
-  draft.focus();
-};
-addEventListener("keydown", (event) => event.key === "Escape" && !byId("settings").open && stop());
-// A phone may discard a hidden tab without a word.
-for (const name of ["pagehide", "visibilitychange"]) addEventListener(name, () => replies.forEach((_, chat) => keep(chat)));
-addEventListener("storage", ({ key }) => {
-  // Another tab has changed a chat. Going on from the old copy would overwrite what it added.
-  const id = key?.split(".chat.")[1];
-  if (!id || replies.has(chats.get(id))) return;
-  const saved = load(`chat.${id}`);
-  if (saved) chats.set(id, Object.assign(chats.get(id) ?? {}, saved));
-  else chats.delete(id);
-  if (id === current.id && saved) showAll();
-  else showList();
-});
 
-open(chats.get(load("current")));
+  // The id of the last message that the model no longer reads, if any.
+  get cutAfter() {
+    return chats.get(this.id)?.cutAfter;
+  }
+
+  // A reload comes back to this tab's chat. A new tab starts with the last one that any tab opened.
+  openLast() {
+    return this.open(load("current", load("current"), "sessionStorage"));
+  }
+
+  // With no `id`, or an unknown one, it opens a new chat.
+  open(id) {
+    const isStored = Boolean(chats.get(id));
+    this.drafts?.writeAgain();
+    this.drafts = undefined;
+    this.id = isStored ? id : randomId();
+    this.tree = new Tree();
+    for (const area of ["localStorage", "sessionStorage"]) save("current", this.id, area);
+    this.#tell("leave");
+    this.opening = this.#read(this.id, isStored);
+    return this.opening;
+  }
+
+  // These three return false, and say why, if the server cannot be asked now.
+
+  ask(content, attachments) {
+    if (!this.#canAsk()) return false;
+    const question = newMessage(this.branch.at(-1)?.id ?? null, { role: "user", content, attachments });
+    const isNew = question.parent === null;
+    const change = { isNew, messages: [question], sentDrafts: this.drafts.handOver("text", "attachments") };
+    if (isNew) {
+      change.fields = { title: titleOf(question) };
+      this.drafts = new Drafts(this.id);
+    }
+    this.#answer(question, change).then((reply) => reply || this.#tell("unsent", { text: content, attachments }));
+    return true;
+  }
+
+  edit(old, content) {
+    if (!this.#canAsk()) return false;
+    const question = newMessage(old.parent, { role: "user", content, attachments: old.attachments });
+    const change = { messages: [question], sentDrafts: this.drafts.handOver(old.id) };
+    this.#replace(question, change, "The earlier question is shown again, and your edit is its last version.");
+    return true;
+  }
+
+  retry(reply, { makesRoom = false } = {}) {
+    if (!this.#canAsk()) return false;
+    const question = this.tree.get(reply.parent);
+    const change = { messages: [], fields: makesRoom ? this.#cutOf(this.tree.pathTo(question.id)) : {} };
+    if (hasText(reply) || this.tree.children(reply.id).length) this.#replace(question, change, "The earlier answer stays.");
+    else this.#answer(question, change);
+    return true;
+  }
+
+  stop() {
+    replies.stop(this.id);
+  }
+
+  show(messageId) {
+    return chats.change(this.id, { fields: { shown: messageId } });
+  }
+
+  leaveOutOlder() {
+    chats.change(this.id, { fields: this.#cutOf(this.branch) });
+  }
+
+  includeAll() {
+    chats.change(this.id, { fields: { cutAfter: undefined } });
+  }
+
+  async #read(id, isStored) {
+    try {
+      const [tree, drafts] = await Promise.all([chats.open(id), Drafts.read(isStored ? id : NEW_CHAT)]);
+      if (id !== this.id) return await this.opening;
+      Object.assign(this, { tree, drafts });
+    } catch (error) {
+      notify(`${storageFault(error)} The chat could not be read.`);
+      return this.open();
+    }
+    this.#tell("open");
+    this.#tell("change");
+  }
+
+  // What was being typed there goes on in a new chat.
+  #leaveDeleted() {
+    const unsent = { text: this.drafts?.texts().join("\n\n"), attachments: this.drafts?.get("attachments") };
+    this.drafts = undefined;
+    this.open();
+    this.#tell("unsent", unsent);
+  }
+
+  #canAsk() {
+    if (replies.isWriting(this.id)) notify("Wait for the reply, or stop it. Your text stays here.");
+    else if (server.status !== "ready") notify(NOT_CONNECTED);
+    else return true;
+    return false;
+  }
+
+  #cutOf(messages) {
+    return { cutAfter: cutWithRoom(messages, this.cutAfter, chosenModel().context) ?? this.cutAfter };
+  }
+
+  #answer(question, change) {
+    const { cutAfter } = { ...chats.get(this.id), ...change.fields };
+    const reply = newMessage(question.id, { role: "assistant", content: "", reasoning: "", cutAfter });
+    const fields = { ...change.fields, shown: reply.id, changed: Date.now() };
+    const messages = promptOf([...this.tree.pathTo(question.parent), question], cutAfter);
+    notify("");
+    this.#tell("ask");
+    return replies.write(this.id, { ...change, fields, messages: [...change.messages, reply] }, { messages, ...parameters() });
+  }
+
+  // Answers on a new branch. If the server refuses, the old branch is shown again.
+  async #replace(question, change, comfort) {
+    const { id, tree } = this;
+    const before = this.branch.at(-1).id;
+    const reply = await this.#answer(question, change);
+    if (!wasRefused(reply) || tree.branch(chats.get(id)?.shown).at(-1).id !== reply.id) return;
+    await chats.change(id, { fields: { shown: before } });
+    notify(`There was no reply: ${reply.error}. ${comfort}`);
+  }
+
+  #tell(name, detail) {
+    this.dispatchEvent(new CustomEvent(name, { detail }));
+  }
+}
+
+const newMessage = (parent, fields) => ({ id: randomId(), parent, created: Date.now(), ...fields });
+
+function withdraw(notice) {
+  if (byId("notice").textContent === notice) notify("");
+}
+
+export const chat = new OpenChat();

@@ -1,13 +1,16 @@
-import "./chat.js";
+import "./chat-list.js";
+import { chat } from "./chat.js";
+import { chats } from "./chats.js";
+import "./composer.js";
+import "./conversation.js";
 import { byId, notify } from "./dom.js";
 import "./key.js";
+import { migrate } from "./migration.js";
 import "./scheduler.js";
 import { server } from "./server.js";
 import { openSettings } from "./settings.js";
 import "./status.js";
-import { load, save } from "./store.js";
-
-server.addEventListener("status", () => server.status === "ready" && notify(""));
+import { load, save, storageFault } from "./store.js";
 
 function showChats(shown) {
   byId("toggle-chats").ariaExpanded = shown;
@@ -29,8 +32,15 @@ byId("toggle-scheduler").onclick = () => {
   showChats(false);
   showScheduler(byId("scheduler").hidden);
 };
-document.addEventListener("chat-opened", () => showChats(false));
+chat.addEventListener("leave", () => showChats(false));
 byId("open-settings").onclick = () => openSettings("system");
 
 showScheduler(load("scheduler", false));
+try {
+  await migrate();
+  await chats.load();
+} catch (error) {
+  notify(`${storageFault(error)} Chats last only until a reload.`);
+}
+await chat.openLast();
 server.connect();

@@ -1,6 +1,10 @@
-// One message on the page.
-import { button, copyButton, count, duration, element, readingBar } from "./dom.js";
-import { showMarkdown } from "./markdown.js";
+// One message on the page. Its `update` is called at every change of the chat, and does nothing unless its own part changed.
+import { attachmentsView } from "./attachments.js";
+import { chat } from "./chat.js";
+import { laterCuts, wasRefused } from "./context.js";
+import { button, copyButton, count, duration, element, plural, readingBar } from "./dom.js";
+import { renderMarkdown } from "./markdown.js";
+import { chosenModel } from "./models.js";
 
 const ENDINGS = { cancelled: "stopped", length: "cut off at the token limit" };
 
@@ -8,64 +12,111 @@ const ENDINGS = { cancelled: "stopped", length: "cut off at the token limit" };
 export const sends = (event) =>
   event.key === "Enter" && !event.shiftKey && !event.isComposing && !matchMedia("(pointer: coarse)").matches;
 
-const edits = new WeakMap(); // by message: an open edit's text, which outlives a redraw
+export function questionView(message) {
+  const files = message.attachments?.length ? [attachmentsView(message.attachments)] : [];
+  const text = element("p", { className: "text", dir: "auto", hidden: !message.content }, message.content);
+  const versions = versionsView();
+  const editButton = button("Edit", () => edit(message.content).focus());
+  const actions = element("footer", {}, versions.node, copyButton(() => message.content), editButton);
+  const node = element("article", { className: "user", ariaLabel: "You" }, ...files, text, actions);
 
-export function questionView(message, resend) {
-  const text = element("p", { className: "text" }, message.content);
-  const actions = element("footer", {}, copyButton(() => message.content), button("Edit", edit));
-  const node = element("article", { className: "user", ariaLabel: "You" }, text, actions);
-
-  function edit() {
-    const field = element("textarea", { value: edits.get(message) ?? message.content, ariaLabel: "Edit the message" });
-    field.oninput = () => edits.set(message, field.value);
-    const save = () => field.value.trim() && resend(field.value);
+  function edit(value) {
+    const field = element("textarea", { value, dir: "auto", ariaLabel: "Edit the message" });
+    const close = () => node.replaceChildren(...files, text, actions);
+    const send = () => (field.value.trim() || files.length) && chat.edit(message, field.value) && close();
     const cancel = () => {
-      edits.delete(message);
-      node.replaceChildren(text, actions);
-      actions.lastChild.focus();
+      chat.drafts.set(message.id, "");
+      close();
+      editButton.focus();
     };
+    field.oninput = () => chat.drafts.set(message.id, field.value);
     field.onkeydown = (event) => {
-      if (event.key === "Escape") cancel();
-      else if (sends(event)) save();
+      if (event.key === "Escape" && !event.isComposing) cancel();
+      else if (sends(event)) send();
       else return;
       event.preventDefault();
       event.stopPropagation();
     };
-    const hint = element("span", {}, "The messages after it are replaced.");
-    node.replaceChildren(field, element("footer", {}, hint, button("Cancel", cancel), button("Send again", save)));
-    field.focus();
+    const hint = element("span", {}, "The old version is kept.");
+    node.replaceChildren(...files, field, element("footer", {}, hint, button("Cancel", cancel), button("Send again", send)));
+    return field;
   }
-  if (edits.has(message)) edit();
-  return { node };
+  const unsentEdit = chat.drafts.get(message.id);
+  if (typeof unsentEdit === "string") edit(unsentEdit);
+  return { node, update: versions.update };
 }
 
-export function replyView(message, retry) {
+export function replyView() {
   const progress = element("div", { className: "progress" });
   const summary = element("summary");
   const thoughts = element("div", { className: "markdown" });
-  const reasoning = element("details", {}, summary, thoughts);
-  const content = element("div", { className: "markdown content" });
+  const reasoning = element("details", { ontoggle: showText }, summary, thoughts);
+  const content = element("div", { className: "markdown content plain" });
   const failure = element("p", { className: "failure" });
+  const advice = element("p", { className: "advice" });
+  const versions = versionsView();
   const figures = element("span", { className: "figures" });
-  const footer = element("footer", {}, copyButton(() => message.content), retry && button("Retry", retry), figures);
-  const parts = [progress, reasoning, content, failure, footer];
+  const copy = copyButton(() => shown.message.content);
+  const retry = button("Retry", () => chat.retry(shown.message));
+  const footer = element("footer", {}, versions.node, copy, retry, figures);
+  const parts = [progress, reasoning, content, failure, advice, footer];
   const node = element("article", { className: "assistant", ariaLabel: "Bonsai" }, ...parts);
+  let shown = {};
 
-  // `live` is the latest frame of a reply that is under way.
-  function update(live) {
-    node.ariaBusy = Boolean(live);
-    const waits = live && live.type !== "token";
-    progress.replaceChildren(...(waits ? waiting(live) : []));
+  // `frame` is the latest of a reply that is under way.
+  function update(state) {
+    versions.update(state);
+    const { message, cutAfter } = state;
+    const frame = message.done || message.error ? undefined : state.frame;
+    if (message === shown.message && frame === shown.frame && cutAfter === shown.cutAfter) return;
+    shown = { message, frame, cutAfter };
+    node.ariaBusy = Boolean(frame);
+    progress.replaceChildren(...(frame && frame.type !== "token" ? waiting(frame) : []));
     reasoning.hidden = !message.reasoning;
-    summary.textContent = live && !message.content ? "Reasoning…" : "Reasoning";
-    if (reasoning.open) showMarkdown(thoughts, message.reasoning);
-    showMarkdown(content, message.content);
-    const error = message.error ?? (live || message.done ? "" : "the page was closed, or another tab is still writing it");
-    failure.textContent = error && `This reply did not finish: ${error}.`;
-    footer.hidden = Boolean(live);
+    summary.textContent = frame && !message.content ? "Reasoning…" : "Reasoning";
+    showText();
+    failure.textContent = frame ? "" : failureOf(message);
+    advice.replaceChildren(...(ranOutOfContext(message) ? waysOn(message, cutAfter) : []));
+    footer.hidden = Boolean(frame);
+    copy.hidden = !message.content;
     figures.textContent = message.done ? describe(message.done) : "";
   }
-  reasoning.ontoggle = () => showMarkdown(thoughts, message.reasoning);
+
+  function showText() {
+    if (!shown.message) return;
+    if (reasoning.open) renderMarkdown(thoughts, shown.message.reasoning ?? "");
+    if (content.classList.contains("plain")) content.textContent = shown.message.content;
+    else renderMarkdown(content, shown.message.content);
+  }
+
+  function format() {
+    content.classList.remove("plain");
+    content.replaceChildren();
+    showText();
+  }
+  return { node, update, format };
+}
+
+// ‹ 2 / 3 ›
+function versionsView() {
+  const node = element("span", { className: "versions", hidden: true });
+  let shownIds;
+
+  function arrow(sign, label, version) {
+    const choose = () => node.dispatchEvent(new CustomEvent("choose-version", { bubbles: true, detail: { id: version.id, label } }));
+    return Object.assign(button(sign, choose), { ariaLabel: label, title: label, disabled: !version });
+  }
+
+  function update({ message, versions }) {
+    const ids = versions.map(({ id }) => id).join();
+    if (ids === shownIds) return;
+    shownIds = ids;
+    node.hidden = versions.length < 2;
+    if (node.hidden) return;
+    const at = versions.indexOf(message);
+    const place = element("span", {}, `${at + 1} / ${versions.length}`);
+    node.replaceChildren(arrow("‹", "Previous version", versions[at - 1]), place, arrow("›", "Next version", versions[at + 1]));
+  }
   return { node, update };
 }
 
@@ -73,14 +124,32 @@ function waiting(frame) {
   if (frame.type === "queued") return [frame.position > 1 ? `Number ${frame.position} in the queue` : "Next in the queue"];
   if (!frame.total) return ["Sending"];
   const doing = frame.type === "yielded" ? "Giving way at" : "Reading";
-  return [readingBar(frame), `${doing} ${count(frame.read)} of ${count(frame.total)} tokens, ${count(frame.cached)} from the cache`];
+  return [readingBar(frame), `${doing} ${count(frame.read)} of ${plural(frame.total, "token")}, ${count(frame.cached)} from the cache`];
 }
 
-function describe({ finish_reason, usage, timings, notices = [] }) {
+function failureOf(reply) {
+  if (wasRefused(reply)) return `There was no reply: ${reply.error}. Until there is one, later turns leave this question out.`;
+  if (reply.done) return "";
+  return `This reply did not finish: ${reply.error ?? "its page was closed or reloaded"}.`;
+}
+
+function ranOutOfContext({ errorCode, done }) {
+  if (done?.finish_reason !== "length") return errorCode === "context_length_exceeded";
+  return done.usage.prompt_tokens + done.usage.completion_tokens >= (chosenModel().context ?? Infinity);
+}
+
+function waysOn(reply, cutAfter) {
+  if (!laterCuts(chat.tree.pathTo(reply.parent), cutAfter).length) {
+    return ["This turn alone fills the model's context. Ask with less text, or start the server with a larger --context."];
+  }
+  return ["The model's context is full.", button("Leave out older messages and retry", () => chat.retry(reply, { makesRoom: true }))];
+}
+
+function describe({ finish_reason, usage, timings, notices }) {
   const figures = [
     `first token in ${duration(timings.first_token_ms)}`,
     `${timings.tokens_per_second.toFixed(1)} tokens/s`,
-    `${count(usage.prompt_tokens_details.cached_tokens)} of ${count(usage.prompt_tokens)} prompt tokens cached`,
+    `${count(usage.prompt_tokens_details.cached_tokens)} of ${plural(usage.prompt_tokens, "prompt token")} cached`,
   ];
   return [ENDINGS[finish_reason], ...(usage.completion_tokens ? figures : []), ...notices].filter(Boolean).join(" · ");
 }

@@ -1,36 +1,31 @@
-// What the browser keeps. Each chat has a key of its own, so that two tabs do not overwrite each other's.
+// Small values that the page needs at once, such as the settings. The chats are in database.js.
 import { notify } from "./dom.js";
 
-const PREFIX = "bonsai.v1.";
+export const PREFIX = "bonsai.v1.";
 
-export function load(name, otherwise) {
+// All tabs share the area "localStorage". Each has a "sessionStorage" of its own, which outlives a reload.
+export function load(name, otherwise, area = "localStorage") {
   try {
-    return JSON.parse(localStorage.getItem(PREFIX + name)) ?? otherwise;
+    return JSON.parse(window[area].getItem(PREFIX + name)) ?? otherwise;
   } catch {
     return otherwise;
   }
 }
 
-export function save(name, value) {
+export function save(name, value, area = "localStorage") {
   try {
-    localStorage.setItem(PREFIX + name, JSON.stringify(value));
-  } catch {
-    notify("This browser's storage is full or switched off, so new messages will not survive a reload. Deleting old chats makes room.");
-  }
-}
-
-export const forget = (name) => localStorage.removeItem(PREFIX + name);
-
-export function savedChats() {
-  try {
-    const names = Object.keys(localStorage).filter((key) => key.startsWith(PREFIX + "chat."));
-    return names.map((key) => load(key.slice(PREFIX.length))).filter((chat) => Array.isArray(chat?.messages));
-  } catch {
-    return [];
+    window[area].setItem(PREFIX + name, JSON.stringify(value));
+  } catch (error) {
+    notify(`${storageFault(error)} Your settings last only until a reload.`);
   }
 }
 
 // Calls `changed` when another tab saves `name`.
 export function watch(name, changed) {
   addEventListener("storage", ({ key }) => key === PREFIX + name && changed());
+}
+
+export function storageFault(error) {
+  if (error.name === "QuotaExceededError") return "This browser's storage is full.";
+  return `This browser's storage is switched off or has failed (${error.name}).`;
 }

@@ -1,0 +1,71 @@
+// What has been typed and not sent. Each tab writes records of its own, so two tabs on one chat keep both their drafts.
+import { readDrafts, replaceDraft } from "./database.js";
+import { notify, randomId } from "./dom.js";
+import { load, save, storageFault } from "./store.js";
+
+export const NEW_CHAT = "new"; // in place of the id of a chat that has no message yet
+
+const ownIds = new Set(load("drafts", [], "sessionStorage")); // of the records that this tab wrote, before a reload too
+const isOwn = ({ key: [, , id] }) => ownIds.has(id);
+
+// The drafts of one chat, by field: "text", "attachments", or the id of a question that is being edited.
+export class Drafts {
+  #chatId;
+  #records = new Map(); // by field: { key, value, changed }
+  #written = new Set(); // keys that we made, and that no other tab writes. A duplicated tab has our `ownIds` too.
+
+  // A field with no draft of this tab's starts from the newest of another's, as that tab may have been closed.
+  constructor(chatId, stored = []) {
+    this.#chatId = chatId;
+    const bestLast = stored.toSorted((a, b) => isOwn(a) - isOwn(b) || a.changed - b.changed);
+    for (const record of bestLast) this.#records.set(record.key[1], record);
+  }
+
+  static async read(chatId) {
+    const stored = await readDrafts(chatId).catch(() => []); // the first write will say what is wrong with the storage
+    return new Drafts(chatId, stored);
+  }
+
+  get(field) {
+    return this.#records.get(field)?.value;
+  }
+
+  texts() {
+    return [...this.#records.values()].map(({ value }) => value).filter((value) => typeof value === "string");
+  }
+
+  // `value` is a text or a list. An empty one removes the draft.
+  set(field, value) {
+    const oldKey = this.#records.get(field)?.key;
+    const key = this.#written.has(oldKey) ? oldKey : this.#newKey(field);
+    const record = value.length ? { key, value, changed: Date.now() } : undefined;
+    if (record) this.#records.set(field, record);
+    else this.#records.delete(field);
+    replaceDraft(oldKey, record).catch(warn);
+  }
+
+  // Forgets these fields, and returns their keys. The write that stores the message deletes them.
+  handOver(...fields) {
+    const keys = fields.map((field) => this.#records.get(field)?.key).filter(Boolean);
+    for (const field of fields) this.#records.delete(field);
+    return keys;
+  }
+
+  // Another tab may have gone on from a draft of ours and so replaced it, or the storage may have been full.
+  writeAgain() {
+    for (const record of this.#records.values()) {
+      if (isOwn(record)) replaceDraft(undefined, record).catch(warn);
+    }
+  }
+
+  #newKey(field) {
+    const id = randomId();
+    const key = [this.#chatId, field, id];
+    this.#written.add(key);
+    ownIds.add(id);
+    save("drafts", [...ownIds], "sessionStorage");
+    return key;
+  }
+}
+
+const warn = (error) => notify(`${storageFault(error)} What you have not sent lasts only until a reload.`);
