@@ -135,5 +135,3 @@ function proseOf(description) {
   if (typeof description === "string") return description;
   return description.tag === "code" ? "" : (description.children ?? []).map(proseOf).join(" ");
 }
-
-export { renderMarkdown as showMarkdown };
