@@ -180,8 +180,14 @@ async def test_a_cancel_stops_the_work_within_a_step_in_every_state(world_with, 
         reading = world.ask(2000)
         await trio.sleep(0.5)
         assert parked.of(Yielded) and reading.of(Progress) and not queued.of(Progress)
-        assert world.host.state()["parked"] == 1
+        state = world.host.state()
+        phases = [request["phase"] for request in state["open_requests"]]
+        assert phases == ["decoding", "parked", "waiting", "reading"]
+        assert (state["running"], state["waiting"], state["parked"]) == (3, 1, 1)
         rows = world.device.rows
+        reading.job.cancel()
+        state = world.host.state()  # before the scheduler has freed its slot
+        assert (state["running"], state["waiting"]) == (2, 1)
         for client in world.clients:
             client.job.cancel()
         await world.settle()

@@ -6,6 +6,7 @@ import trio
 from prometheus_client.parser import text_string_to_metric_families
 from websockets.exceptions import ConnectionClosed
 
+from bonsai.server import websocket
 from bonsai.server.static import FILES
 from tests.server.support import HELLO, client_of, serving
 from tools.servers import BONSAI, running_server
@@ -52,6 +53,38 @@ async def test_sharing_changes_the_next_budget_but_not_through_a_proxy(babbling)
     events = {frame["event"]: frame for frame in frames if "event" in frame}
     assert events["piece"]["budget_ms"] == events["state"]["sharing"]["floor_ms"] == 5000
     assert events["queued"]["own_id"] == "a"
+
+
+async def test_a_watch_without_events_gets_states_that_list_its_requests(babbling, monkeypatch):
+    monkeypatch.setattr(websocket, "_STATE_EVERY_S", 0.002)
+    async with babbling.socket() as socket:
+        await socket.send("watch", events="no")
+        assert (await socket.receive())["message"] == "events must be true or false"
+        await socket.send("watch", events=False)
+        await socket.send("generate", id="mine", prompt=[1] * 60, ignore_eos=True)
+        frames = await socket.until("token")
+        while not (frames[-1].get("open_requests") and frames[-1]["open_requests"][0]["tokens"]):
+            frames += await socket.until("timeline")
+        assert {frame["event"] for frame in frames if "event" in frame} == {"state"}
+        [request] = frames[-1]["open_requests"]
+        assert request.items() >= {"own_id": "mine", "phase": "decoding", "read": 60, "total": 60}.items()
+        await socket.send("watch")
+        while (await socket.until("timeline"))[-1]["event"] != "decode":
+            pass
+
+
+async def test_a_state_never_overtakes_the_entries_of_a_watcher_that_is_behind(babbling, monkeypatch):
+    monkeypatch.setattr(websocket, "_STATE_EVERY_S", 0.002)
+    async with babbling.socket() as socket:
+        await socket.send("watch")
+        await socket.receive()
+        for number in range(200):
+            babbling.host.timeline.record("drafts", tokens=number, accepted=0)
+        frames = [await socket.receive()]
+        while frames[-1].get("tokens") != 199:
+            frames.append(await socket.receive())
+    times = [frame["at_ms"] for frame in frames]
+    assert times == sorted(times)
 
 
 async def test_only_the_page_needs_no_key(loaded_with):

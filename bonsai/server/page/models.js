@@ -5,7 +5,7 @@ import { changeSettings, settings } from "./settings.js";
 
 const MARKS = { loaded: "loaded", loading: "loading…", waiting: "waiting…", failed: "failed to load" };
 const picker = byId("model");
-let loading; // the AbortController of the call that loads the choice
+let asked; // the load that this page has asked for, until a state shows its result: {name, controller}
 
 // The model that requests go to. `context` is in tokens, and `sees` says whether it takes images.
 // A saved choice that this server lacks gives way to its default. Before the first connection, the result is empty.
@@ -20,6 +20,7 @@ export function stageOf(name) {
   const { model, model_state, waiting_for, load_errors } = server.state;
   if (name === model && ["loaded", "loading"].includes(model_state)) return model_state;
   if (Object.hasOwn(waiting_for, name)) return "waiting";
+  if (name === asked?.name) return "loading";
   return Object.hasOwn(load_errors, name) ? "failed" : "unloaded";
 }
 
@@ -39,14 +40,18 @@ function showPicker() {
 }
 
 // Ollama's route loads a model when it is given no prompt. If that fails, the state says why.
-function load(model) {
-  loading?.abort(); // an earlier choice need not wait for its turn any longer
-  loading = new AbortController();
-  server.fetch("api/generate", { method: "POST", body: JSON.stringify({ model }), signal: loading.signal }).catch(() => {});
+async function load(name) {
+  asked?.controller.abort(); // an earlier choice need not wait for its turn any longer
+  const call = (asked = { name, controller: new AbortController() });
+  const body = JSON.stringify({ model: name });
+  await server.fetch("api/generate", { method: "POST", body, signal: call.controller.signal }).catch(() => {});
+  await new Promise((resolve) => server.addEventListener("state", resolve, { once: true }));
+  if (asked === call) asked = undefined;
 }
 
 picker.addEventListener("change", () => {
   changeSettings({ model: picker.value });
   load(picker.value);
+  showPicker();
 });
 for (const event of ["status", "state"]) server.addEventListener(event, showPicker);
