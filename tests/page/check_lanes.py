@@ -48,6 +48,15 @@ REPLAY_WITH_LOSSES = """async ({ seed, lostShare }) => {
   }
   return faults;
 }"""
+SPAN_OF = """async (stays) => {
+  const { Lanes } = await import("./static/lanes.js");
+  const lanes = new Lanes();
+  for (const [request, [start, end]] of stays.entries()) {
+    lanes.take({ event: "queued", request, at_ms: start });
+    lanes.take({ event: "ended", request, at_ms: end });
+  }
+  return Object.values(lanes.span());
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -97,6 +106,7 @@ def test_lanes_and_gauges_agree_with_the_metrics_under_load_and_after_a_reload(p
         assert check_against_metrics(page, slow_server) == [3, 9]
         open_panel(page, slow_server.url)
         assert check_against_metrics(page, slow_server) == [3, 9]
+        expect(page.locator("#time-span")).to_contain_text("12 open requests, 0 lately ended")
         expect(page.locator("#lanes [data-phase=waiting] .amounts")).to_have_text(["16 tokens in"] * 9)
     expect(page.locator("#lanes .state")).to_have_text(["stopped by its client"] * 12)
     assert check_against_metrics(page, slow_server) == [0, 0]
@@ -124,6 +134,23 @@ def test_a_request_that_is_refused_before_it_is_queued_has_a_lane(page, slow_ser
     slow_server.ask("POST", "/v1/completions", json={"prompt": [5], "max_tokens": 1})
     expect(page.locator("#lanes .state")).to_have_text(["done", "failed (bad request)"])
     expect(page.locator("#lanes .amounts").first).to_contain_text("1 token in, 1 out")
+
+
+def test_the_strips_span_the_time_since_the_last_lull_and_a_minute_at_most(page, slow_server):
+    open_panel(page, slow_server.url)
+    assert page.evaluate(SPAN_OF, [[0, 500], [1500, 3000]]) == [0, 3000]
+    assert page.evaluate(SPAN_OF, [[0, 500], [9000, 9500]]) == [9000, 9500]
+    assert page.evaluate(SPAN_OF, [[0, 9000], [100, 200], [8000, 9500]]) == [0, 9500]
+    assert page.evaluate(SPAN_OF, [[0, 90_000]]) == [30_000, 90_000]
+
+
+def test_only_a_count_of_one_is_singular(page, slow_server):
+    open_panel(page, slow_server.url)
+    words = page.evaluate("""async () => {
+      const { plural } = await import("./static/dom.js");
+      return [0, 1, 1.2, 2, 1001].map((number) => plural(number, "token"));
+    }""")
+    assert words == ["0 tokens", "1 token", "1 token", "2 tokens", "1,001 tokens"]
 
 
 def starts(lane, kind):

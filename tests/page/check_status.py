@@ -144,6 +144,7 @@ def test_the_picker_loads_a_model_and_shows_waiting_loading_and_failure(new_tab,
         expect_status(page, "elm waits for its turn", light="busy")
     expect_status(page, "Ready", light="good")
     expect(other.locator("#model option")).to_have_text(["oak", "elm (loaded)", "ash"])
+    other.get_by_role("button", name="Scheduler").click()  # or on a phone, it would cover the chat
     page.reload()
     expect(picker).to_have_value("elm")
     assert page.evaluate(CHOSEN_MODEL) == {"name": "elm", "context": 2048, "sees": False}

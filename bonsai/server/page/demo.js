@@ -10,7 +10,7 @@ const STREAM_LEAD = 8; // frames of the stream's text before the long prompt is 
 class DemoRequest {
   textFrames = 0;
   read = 0;
-  gaveWay = false;
+  isRead = false;
   last; // the `done` or `error` frame
   #request;
   #changes = new EventTarget();
@@ -35,8 +35,10 @@ class DemoRequest {
 
   #take(frame) {
     if (frame.type === "token") this.textFrames++;
-    if (frame.type === "progress") this.read = frame.read;
-    if (frame.type === "yielded") this.gaveWay = true;
+    if (frame.type === "progress") {
+      this.read = frame.read;
+      this.isRead = frame.read === frame.total;
+    }
     if (frame.type === "done" || frame.type === "error") this.last = frame;
     this.#changes.dispatchEvent(new Event("change"));
   }
@@ -63,8 +65,9 @@ async function play(start, tell) {
 
   const short = start("short question", { model, prompt: "2 + 2 =", max_tokens: 8 });
   tell("A short question arrives…");
-  await short.until(() => short.textFrames);
-  const overtook = long.gaveWay && long.read < prompt.length;
+  // A read ends with its first token. That token may have no text yet, so the text is no sign of the order.
+  await short.until(() => short.isRead);
+  const overtook = !long.isRead;
   if (overtook) tell("The short question has overtaken. The long read goes on…");
   await short.until();
   await long.until();

@@ -1,6 +1,5 @@
 // Draws the lanes: a line of words and a strip of marks for each request.
 import { byId, count, duration, element, plural, readingBar, setText } from "./dom.js";
-import { MOST_ENDED } from "./lanes.js";
 
 const KINDS = ["queued", "yielded", "ride", "decode", "read"];
 const PHASES = { waiting: "waiting", reading: "reading", decoding: "decoding", parked: "giving way" };
@@ -52,6 +51,7 @@ function laneView(lane) {
     setText(figures, figuresOf(lane));
     progress.hidden = !["reading", "parked"].includes(lane.phase);
     if (!progress.hidden) progress.replaceChildren(readingBar(lane));
+    picture.classList.toggle("past", lane.end < from);
     picture.setAttribute("viewBox", `0 0 ${Math.max(to - from, 1)} 1`);
     // Times count from the view's left edge, as SVG keeps too few digits for a server that has run for days.
     const box = ({ start, end }) => `M${(start - from).toFixed(1)} -1H${(end - from).toFixed(1)}v3H${(start - from).toFixed(1)}z`;
@@ -62,10 +62,18 @@ function laneView(lane) {
   return { node, draw };
 }
 
+// It counts the lanes, as some may be scrolled out of sight.
+function caption(lanes, { from, to }) {
+  if (!lanes.length) return "No requests yet.";
+  const open = lanes.filter((lane) => lane.isOpen).length;
+  return `${plural(open, "open request")}, ${count(lanes.length - open)} lately ended. The strips span ${duration(to - from)}.`;
+}
+
 export function drawLanes(lanes) {
   lanes.tidy();
   const span = lanes.span();
-  const nodes = lanes.list().map((lane) => {
+  const listed = lanes.list();
+  const nodes = listed.map((lane) => {
     if (!views.has(lane)) views.set(lane, laneView(lane));
     views.get(lane).draw(span);
     return views.get(lane).node;
@@ -73,6 +81,5 @@ export function drawLanes(lanes) {
   const list = byId("lanes");
   const isUnchanged = nodes.length === list.children.length && nodes.every((node, index) => node === list.children[index]);
   if (!isUnchanged) list.replaceChildren(...nodes);
-  const caption = `The lanes span ${duration(span.to - span.from)}. Up to ${MOST_ENDED} ended ones stay.`;
-  setText(byId("time-span"), nodes.length ? caption : "No requests yet.");
+  setText(byId("time-span"), caption(listed, span));
 }

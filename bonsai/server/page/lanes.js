@@ -3,8 +3,9 @@
 // Each `state` entry lists the server's unfinished requests, and that list decides which lanes are open.
 // The entries between two states add the detail. A watcher that falls behind misses some of those.
 
-export const LONGEST_VIEW_MS = 60000;
-export const MOST_ENDED = 20;
+const LONGEST_VIEW_MS = 60000;
+const MOST_ENDED = 20;
+const LULL_MS = 2000; // after so long with no request, the view starts afresh
 const JOINED_WITHIN_MS = 5; // steps that are closer make one mark
 const IDLE_MARKS = { waiting: "queued", parked: "yielded" }; // by phase
 
@@ -80,12 +81,15 @@ export class Lanes {
     return [...this.#lanes.values()].sort(before);
   }
 
-  // The stretch of time to show. It stands still once every request has ended.
+  // The stretch of time to show, since the last lull. It stands still once every request has ended.
   span() {
-    const lanes = [...this.#lanes.values()];
-    const to = Math.max(...lanes.map((lane) => lane.end ?? this.#now));
-    const from = Math.max(Math.min(...lanes.map((lane) => lane.start)), to - LONGEST_VIEW_MS);
-    return { from, to };
+    let from = -Infinity;
+    let to = -Infinity;
+    for (const lane of [...this.#lanes.values()].sort((a, b) => a.start - b.start)) {
+      if (lane.start > to + LULL_MS) from = lane.start;
+      to = Math.max(to, lane.end ?? this.#now);
+    }
+    return { from: Math.max(from, to - LONGEST_VIEW_MS), to };
   }
 
   clearEnded() {
