@@ -27,7 +27,7 @@ RECORD_TIMELINE = """async () => {
   window.entries = [];
   server.addEventListener("timeline", ({ detail }) => entries.push(detail));
 }"""
-# Replays the recorded entries, less a seeded share of them, and returns each way in which the lanes were wrong.
+# Replays the recorded entries, less a seeded share of them, and returns the lanes' faults.
 REPLAY_WITH_LOSSES = """async ({ seed, lostShare }) => {
   const { Lanes } = await import("./static/lanes.js");
   const chance = () => (seed = (seed * 48271) % 2147483647) / 2147483647;
@@ -62,7 +62,7 @@ SPAN_OF = """async (stays) => {
 @pytest.fixture(scope="module")
 def slow_server():
     """The starter's long replies outlast a test."""
-    with PageServer("starter", "--slots", 3) as server:
+    with PageServer("starter", "--slots", 3, "--context", 8192) as server:
         yield server
 
 
@@ -100,13 +100,13 @@ def check_against_metrics(page, server):
 
 def test_lanes_and_gauges_agree_with_the_metrics_under_load_and_after_a_reload(page, slow_server):
     open_panel(page, slow_server.url)
-    with load_test(slow_server, "burst", clients=12, reply_tokens=2000):
+    with load_test(slow_server, "burst", clients=12, reply_tokens=8000):
         expect(page.locator(OPEN_LANES)).to_have_count(12)
         expect(page.locator("#lanes [data-phase=decoding]")).to_have_count(3)
         assert check_against_metrics(page, slow_server) == [3, 9]
         open_panel(page, slow_server.url)
         assert check_against_metrics(page, slow_server) == [3, 9]
-        expect(page.locator("#time-span")).to_contain_text("12 open requests, 0 lately ended")
+        expect(page.locator("#time-span")).to_contain_text("12 open, 0 ended")
         expect(page.locator("#lanes [data-phase=waiting] .amounts")).to_have_text(["16 tokens in"] * 9)
     expect(page.locator("#lanes .state")).to_have_text(["stopped by its client"] * 12)
     assert check_against_metrics(page, slow_server) == [0, 0]

@@ -66,7 +66,7 @@ function laneView(lane) {
 function caption(lanes, { from, to }) {
   if (!lanes.length) return "No requests yet.";
   const open = lanes.filter((lane) => lane.isOpen).length;
-  return `${plural(open, "open request")}, ${count(lanes.length - open)} lately ended. The strips span ${duration(to - from)}.`;
+  return `${count(open)} open, ${count(lanes.length - open)} ended. The strips span ${duration(to - from)}.`;
 }
 
 export function drawLanes(lanes) {
