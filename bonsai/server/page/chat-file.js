@@ -6,11 +6,13 @@ import { NEW_CHAT } from "./drafts.js";
 const FORMAT = "bonsai-chats";
 const VERSION = 2;
 const LARGEST_FILE_MB = 500; // a browser's strings end soon after
-const TITLE_LENGTH = 80;
+export const LONGEST_TITLE = 120;
+
+// One line, cut between characters.
+const asTitle = (text) => [...text.trim().slice(0, 2 * LONGEST_TITLE).replace(/\s+/g, " ")].slice(0, LONGEST_TITLE).join("");
 
 export function titleOf({ content, attachments = [] }) {
-  const text = content.trim() || attachments[0]?.name || "Untitled";
-  return [...text.slice(0, 2 * TITLE_LENGTH).replace(/\s+/g, " ")].slice(0, TITLE_LENGTH).join("");
+  return asTitle(content) || asTitle(attachments[0]?.name ?? "") || "Untitled";
 }
 
 // Each of `chats` has its `messages`, parents first.
@@ -22,12 +24,26 @@ export function fileOf(chats) {
 // The file's chats. At the first fault, it throws an error that says where that is.
 export async function chatsIn(file) {
   if (file.size > LARGEST_FILE_MB * 1e6) throw new Error(`it is larger than ${LARGEST_FILE_MB} MB`);
-  const bytes = await file.arrayBuffer();
-  const text = within("it is not UTF-8 text", () => new TextDecoder("utf-8", { fatal: true }).decode(bytes));
-  const parsed = within("it is not JSON", () => JSON.parse(text));
+  if (!file.size) throw new Error("it is empty");
+  const bytes = await file.arrayBuffer().catch(() => {
+    throw new Error("it cannot be opened");
+  });
+  const text = decoded(bytes);
+  const parsed = within("it is not JSON, or it is cut short", () => JSON.parse(text));
   if (parsed?.format !== FORMAT || !Array.isArray(parsed.chats)) throw new Error("it is not an export of Bonsai's chats");
   if (parsed.version > VERSION) throw new Error(`it is of version ${parsed.version}, which needs a later release of Bonsai`);
   return parsed.chats.map((chat, index) => within(`chat ${index + 1}`, () => checkedChat(chat)));
+}
+
+// Windows' tools save UTF-16 with a mark at the start.
+function decoded(bytes) {
+  const mark = String(new Uint8Array(bytes.slice(0, 2)));
+  const encoding = { "255,254": "utf-16le", "254,255": "utf-16be" }[mark] ?? "utf-8";
+  try {
+    return new TextDecoder(encoding, { fatal: true }).decode(bytes);
+  } catch {
+    throw new Error("it is not UTF-8 text");
+  }
 }
 
 // A copy with only the fields that we know. It also takes a chat of version 1, whose messages were a plain list.
@@ -42,7 +58,7 @@ export function checkedChat(chat) {
   const id = optional(chat, "id", "string");
   return {
     id: id && id !== NEW_CHAT ? id : randomId(),
-    title: optional(chat, "title", "string")?.trim() || titleOf(messages.values().next().value),
+    title: asTitle(optional(chat, "title", "string") ?? "") || titleOf(messages.values().next().value),
     changed: optional(chat, "changed", "number") ?? Date.now(),
     shown: optional(chat, "shown", "string"),
     cutAfter: optional(chat, "cutAfter", "string"),
@@ -60,7 +76,7 @@ function checkedMessage(given, { index, previous, earlier }) {
   if (parent !== null && !earlier.has(parent)) throw new Error('"parent" must be null, or the id of an earlier message');
   const message = { id, parent, role, created: optional(given, "created", "number") ?? index, content: given.content };
   if (role === "user") return { ...message, attachments: checkedAttachments(given.attachments ?? []) };
-  if (parent === null) throw new Error("a reply must come after a question");
+  if (earlier.get(parent)?.role !== "user") throw new Error("a reply must come after a question");
   for (const name of ["reasoning", "error", "errorCode", "cutAfter"]) message[name] = optional(given, name, "string");
   return { ...message, done: optional(given, "done", "object") && checkedEnding(given.done) };
 }

@@ -1,15 +1,15 @@
 // The list of chats: opening, searching, renaming, deleting, exporting and importing them.
-import { chatsIn, fileOf } from "./chat-file.js";
+import { chatsIn, fileOf, LONGEST_TITLE } from "./chat-file.js";
 import { chat } from "./chat.js";
 import { chats } from "./chats.js";
 import { reveal } from "./conversation.js";
-import { button, byId, element, plural } from "./dom.js";
-import { search } from "./search.js";
+import { button, byId, element, notify, plural } from "./dom.js";
+import { match } from "./search.js";
 import { storageFault } from "./store.js";
 
 const list = byId("chat-list");
-let found; // the search's results, while there is a query
-let searching = new AbortController();
+let search; // the latest, while there is a query: { query, found }
+let found; // of the latest search that has ended: each chat's match, by its id
 let renaming = false;
 let shownState;
 
@@ -19,7 +19,7 @@ function tell(text, isFault = false) {
 }
 
 function show() {
-  const listed = chats.newestFirst().filter(({ id }) => !found || found.has(id));
+  const listed = chats.newestFirst().filter(({ id }) => !found || found.get(id));
   const state = JSON.stringify([chat.id, Boolean(found), listed.map(({ id, title }) => [id, title, found?.get(id)])]);
   // A streaming reply changes its chat many times a second, and a new list would swallow clicks.
   if (renaming || state === shownState) return;
@@ -33,10 +33,15 @@ function show() {
 
 const focusOpenChat = () => (list.querySelector("[aria-current=true]") ?? byId("draft")).focus();
 
+function openChat(id) {
+  notify(""); // it was about the chat that is left
+  return chat.open(id);
+}
+
 function row({ id, title }) {
   const { messageId, excerpt } = found?.get(id) ?? {};
   const open = async () => {
-    await chat.open(id);
+    await openChat(id);
     if (messageId) (await reveal(messageId))?.animate({ background: ["var(--raised)", "transparent"] }, 2000);
   };
   const lines = [element("span", { dir: "auto" }, title), excerpt && element("small", { dir: "auto" }, excerpt)];
@@ -53,7 +58,7 @@ function row({ id, title }) {
 }
 
 function rename(item, id, title) {
-  const field = element("input", { value: title, dir: "auto", ariaLabel: "The chat's name", maxLength: 200 });
+  const field = element("input", { value: title, dir: "auto", ariaLabel: "The chat's name", maxLength: LONGEST_TITLE });
   field.onblur = async () => {
     const typed = field.value.trim();
     field.onblur = null;
@@ -101,19 +106,32 @@ async function importChats(file) {
     if (messages) tell(`Imported ${plural(messages, "message")} in ${plural(added.size, "chat")}.`);
     else tell(`${file.name} has nothing that is not here already.`);
   } catch (error) {
-    const cause = error.name === "QuotaExceededError" ? storageFault(error) : error.message;
+    const cause = error instanceof DOMException ? storageFault(error) : error.message;
     tell(`Nothing was imported from ${file.name}: ${cause}`, true);
   }
 }
 
+// The old results stay on the screen until the new ones are whole.
 async function runSearch() {
-  searching.abort();
-  const { signal } = (searching = new AbortController());
   const query = byId("search").value.trim();
-  const results = query ? await search(query, signal) : undefined;
-  if (signal.aborted) return;
-  found = results;
+  const started = query ? { query, found: new Map() } : undefined;
+  const searched = query ? chats.newestFirst() : [];
+  search = started;
+  for (const { id } of searched) {
+    await searchChat(started, id);
+    if (search !== started) return; // more has been typed
+  }
+  found = started?.found;
   show();
+}
+
+async function searchChat({ query, found }, id) {
+  try {
+    const tree = await chats.read(id);
+    found.set(id, chats.get(id) && match(query, chats.get(id).title, tree.all()));
+  } catch (error) {
+    tell(`${storageFault(error)} Some chats could not be searched.`, true);
+  }
 }
 
 function showUnsaved() {
@@ -124,11 +142,13 @@ function showUnsaved() {
 }
 
 byId("new-chat").onclick = () => {
-  chat.open();
+  openChat();
   byId("draft").focus();
 };
 byId("search").oninput = runSearch;
-byId("search").onkeydown = (event) => event.key === "Escape" && event.stopPropagation(); // it clears the field, and stops no reply
+byId("search").onkeydown = (event) => {
+  if (event.key === "Escape") event.stopPropagation(); // it clears the field, and stops no reply
+};
 byId("export").onclick = () => exportChats(chats.newestFirst(), `bonsai-chats-${new Date().toISOString().slice(0, 10)}`);
 byId("import").onclick = () => byId("import-file").click();
 byId("import-file").onchange = ({ target }) => {
@@ -137,6 +157,9 @@ byId("import-file").onchange = ({ target }) => {
   if (file) importChats(file);
 };
 chat.addEventListener("leave", show);
-chats.addEventListener("change", show);
+chats.addEventListener("change", async ({ detail: id }) => {
+  if (search) await searchChat(search, id);
+  show();
+});
 chats.addEventListener("change", showUnsaved);
 addEventListener("beforeunload", (event) => chats.hasUnsaved && event.preventDefault());

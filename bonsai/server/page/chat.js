@@ -3,7 +3,7 @@ import { titleOf } from "./chat-file.js";
 import { chats } from "./chats.js";
 import { cutWithRoom, promptOf, wasRefused } from "./context.js";
 import { byId, notify, randomId } from "./dom.js";
-import { Drafts, NEW_CHAT } from "./drafts.js";
+import { Drafts, editOf, NEW_CHAT } from "./drafts.js";
 import { chosenModel } from "./models.js";
 import { replies } from "./replies.js";
 import { server } from "./server.js";
@@ -12,6 +12,7 @@ import { load, save, storageFault } from "./store.js";
 import { hasText, Tree } from "./tree.js";
 
 const NOT_CONNECTED = "The server is not connected. Your text stays here.";
+const STILL_WRITING = "Wait for the reply, or stop it. Your text stays here.";
 
 // Its events are "leave", "open", "ask" and "change", and "unsent" for text that must go back into the composer.
 class OpenChat extends EventTarget {
@@ -28,6 +29,7 @@ class OpenChat extends EventTarget {
       else this.#leaveDeleted();
     });
     replies.addEventListener("change", () => this.#tell("change"));
+    this.addEventListener("change", () => replies.isWriting(this.id) || withdraw(STILL_WRITING));
     server.addEventListener("status", () => server.status === "ready" && withdraw(NOT_CONNECTED));
     addEventListener("pagehide", () => this.drafts?.writeAgain());
   }
@@ -78,7 +80,7 @@ class OpenChat extends EventTarget {
   edit(old, content) {
     if (!this.#canAsk()) return false;
     const question = newMessage(old.parent, { role: "user", content, attachments: old.attachments });
-    const change = { messages: [question], sentDrafts: this.drafts.handOver(old.id) };
+    const change = { messages: [question], sentDrafts: this.drafts.handOver(editOf(old)) };
     this.#replace(question, change, "The earlier question is shown again, and your edit is its last version.");
     return true;
   }
@@ -121,16 +123,16 @@ class OpenChat extends EventTarget {
     this.#tell("change");
   }
 
-  // What was being typed there goes on in a new chat.
+  // What this tab was typing there goes on in a new chat.
   #leaveDeleted() {
-    const unsent = { text: this.drafts?.texts().join("\n\n"), attachments: this.drafts?.get("attachments") };
+    const unsent = this.drafts?.ownAsOne() ?? {};
     this.drafts = undefined;
     this.open();
     this.#tell("unsent", unsent);
   }
 
   #canAsk() {
-    if (replies.isWriting(this.id)) notify("Wait for the reply, or stop it. Your text stays here.");
+    if (replies.isWriting(this.id)) notify(STILL_WRITING);
     else if (server.status !== "ready") notify(NOT_CONNECTED);
     else return true;
     return false;
@@ -147,7 +149,8 @@ class OpenChat extends EventTarget {
     const messages = promptOf([...this.tree.pathTo(question.parent), question], cutAfter);
     notify("");
     this.#tell("ask");
-    return replies.write(this.id, { ...change, fields, messages: [...change.messages, reply] }, { messages, ...parameters() });
+    const request = { model: chosenModel().name, messages, ...parameters() };
+    return replies.write(this.id, { ...change, fields, messages: [...change.messages, reply] }, request);
   }
 
   // Answers on a new branch. If the server refuses, the old branch is shown again.

@@ -12,12 +12,11 @@ class Chats extends EventTarget {
   #chats = new Map();
   #trees = new Map(); // of the chats that this tab has opened
   #unsaved = new Map(); // by chat: the change that the database refused, which goes with the next one
-  #otherTabs = new BroadcastChannel("bonsai.chats");
   #lastTurn = Promise.resolve();
 
   constructor() {
     super();
-    this.#otherTabs.onmessage = ({ data }) => this.#inTurn(() => this.#readAgain(data.id, data.messageIds));
+    database.watch((id, messageIds) => this.#inTurn(() => this.#readAgain(id, messageIds)));
   }
 
   get hasUnsaved() {
@@ -60,10 +59,7 @@ class Chats extends EventTarget {
   addMissing(chats) {
     return this.#inTurn(async () => {
       const added = await database.addMissing(chats);
-      for (const [id, messageIds] of added) {
-        this.#otherTabs.postMessage({ id, messageIds });
-        await this.#readAgain(id, messageIds);
-      }
+      for (const [id, messageIds] of added) await this.#readAgain(id, messageIds);
       return added;
     });
   }
@@ -71,7 +67,6 @@ class Chats extends EventTarget {
   delete(id) {
     return this.#inTurn(async () => {
       if (!this.#unsaved.get(id)?.isNew) await database.deleteChat(id);
-      this.#otherTabs.postMessage({ id, messageIds: [] });
       await this.#forget(id);
     });
   }
@@ -93,7 +88,6 @@ class Chats extends EventTarget {
     try {
       chat = await database.writeChange(id, whole);
       this.#unsaved.delete(id);
-      this.#otherTabs.postMessage({ id, messageIds: whole.messages.map((message) => message.id) });
     } catch (error) {
       this.fault = storageFault(error);
       this.#unsaved.set(id, whole);
@@ -105,6 +99,7 @@ class Chats extends EventTarget {
 
   async #readAgain(id, messageIds) {
     const chat = await database.readChat(id);
+    if (!chat && this.#unsaved.get(id)?.isNew) return; // not deleted, but never stored
     if (!chat) return this.#forget(id);
     const wanted = this.#trees.has(id) ? messageIds : [];
     const messages = await Promise.all(wanted.map((messageId) => database.readMessage(id, messageId)));

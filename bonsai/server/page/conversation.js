@@ -1,6 +1,7 @@
 // The open chat's messages on the page. A message keeps its element for as long as it is shown.
 import { chat } from "./chat.js";
 import { button, byId, element } from "./dom.js";
+import { whenInView } from "./in-view.js";
 import { questionView, replyView } from "./message.js";
 import { replies } from "./replies.js";
 
@@ -16,22 +17,11 @@ const cutLine = element(
 let views = new Map(); // by the message's id
 let follows = true;
 
-const nearScreen = new IntersectionObserver(
-  (entries) => {
-    for (const { target, isIntersecting } of entries) {
-      if (!isIntersecting) continue;
-      nearScreen.unobserve(target);
-      views.get(target.dataset.id)?.format();
-    }
-  },
-  { root: scroller, rootMargin: "200% 0px" },
-);
-
 function newView(message, isRecent) {
   const view = message.role === "user" ? questionView(message) : replyView();
   view.node.dataset.id = message.id;
   if (view.format && isRecent) view.format();
-  else if (view.format) nearScreen.observe(view.node);
+  else if (view.format) whenInView(view.node, view.format);
   return view;
 }
 
@@ -55,9 +45,7 @@ function show() {
 function place(nodes) {
   const staying = new Set(nodes);
   for (const node of [...list.children]) {
-    if (staying.has(node)) continue;
-    nearScreen.unobserve(node);
-    node.remove();
+    if (!staying.has(node)) node.remove();
   }
   let next = list.firstElementChild;
   for (const node of nodes) {

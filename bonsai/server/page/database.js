@@ -8,6 +8,7 @@ import { openDB } from "./vendor/idb.js";
 
 const VERSION = 2; // version 1 was in localStorage
 const STORES = ["chats", "messages", "drafts"];
+const otherTabs = new BroadcastChannel("bonsai.chats");
 let connection;
 
 // A connection that the browser has closed is opened again at the next use.
@@ -44,6 +45,15 @@ async function transact(names, work, options) {
   }
 }
 
+// Called inside a transaction, once a request has come back. The other tabs' reads then wait for its end.
+// After the commit it would be too late: this tab may be closed in between, and the others would never know.
+const announce = (id, messages) => otherTabs.postMessage({ id, messageIds: messages.map((message) => message.id) });
+
+// Calls `changed(id, messageIds)` when another tab writes or deletes a chat.
+export function watch(changed) {
+  otherTabs.onmessage = ({ data }) => changed(data.id, data.messageIds);
+}
+
 export const readChats = async () => (await connect()).getAll("chats");
 export const readChat = async (id) => (await connect()).get("chats", id);
 export const readMessages = async (chatId) => (await connect()).getAll("messages", keysOf(chatId));
@@ -56,6 +66,7 @@ export function writeChange(id, { isNew, fields, messages, sentDrafts }) {
     const stored = await stores.chats.get(id);
     if (!stored && !isNew) return undefined;
     const chat = { ...stored, ...fields, id };
+    announce(id, messages);
     await Promise.all([
       stores.chats.put(chat),
       ...messages.map((message) => stores.messages.put(message, [id, message.id])),
@@ -75,7 +86,10 @@ export function addMissing(chats) {
       const missing = own.missingFrom(new Tree(messages));
       if (!isKnown) await stores.chats.add(chat);
       await Promise.all(missing.map((message) => stores.messages.add(message, [chat.id, message.id])));
-      if (missing.length) added.set(chat.id, missing.map(({ id }) => id));
+      if (!missing.length) continue;
+      announce(chat.id, missing);
+      // A file may hold the same chat twice.
+      added.set(chat.id, [...(added.get(chat.id) ?? []), ...missing.map(({ id }) => id)]);
     }
     return added;
   }
@@ -84,9 +98,11 @@ export function addMissing(chats) {
 }
 
 export function deleteChat(id) {
-  const remove = ({ chats, messages, drafts }) =>
-    Promise.all([chats.delete(id), messages.delete(keysOf(id)), drafts.delete(keysOf(id))]);
-  return transact(STORES, remove);
+  return transact(STORES, async ({ chats, messages, drafts }) => {
+    await chats.delete(id);
+    announce(id, []);
+    await Promise.all([messages.delete(keysOf(id)), drafts.delete(keysOf(id))]);
+  });
 }
 
 // Either may be missing.

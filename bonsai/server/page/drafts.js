@@ -4,11 +4,12 @@ import { notify, randomId } from "./dom.js";
 import { load, save, storageFault } from "./store.js";
 
 export const NEW_CHAT = "new"; // in place of the id of a chat that has no message yet
+export const editOf = (question) => `edit ${question.id}`;
 
 const ownIds = new Set(load("drafts", [], "sessionStorage")); // of the records that this tab wrote, before a reload too
 const isOwn = ({ key: [, , id] }) => ownIds.has(id);
 
-// The drafts of one chat, by field: "text", "attachments", or the id of a question that is being edited.
+// The drafts of one chat, by field: "text", "attachments", or `editOf(question)`.
 export class Drafts {
   #chatId;
   #records = new Map(); // by field: { key, value, changed }
@@ -30,8 +31,10 @@ export class Drafts {
     return this.#records.get(field)?.value;
   }
 
-  texts() {
-    return [...this.#records.values()].map(({ value }) => value).filter((value) => typeof value === "string");
+  // All that this tab has typed and attached, as the draft of one message.
+  ownAsOne() {
+    const values = [...this.#records.values()].filter(isOwn).map(({ value }) => value);
+    return { text: values.filter((value) => typeof value === "string").join("\n\n"), attachments: values.find(Array.isArray) };
   }
 
   // `value` is a text or a list. An empty one removes the draft.

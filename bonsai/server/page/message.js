@@ -3,6 +3,7 @@ import { attachmentsView } from "./attachments.js";
 import { chat } from "./chat.js";
 import { laterCuts, wasRefused } from "./context.js";
 import { button, copyButton, count, duration, element, plural, readingBar } from "./dom.js";
+import { editOf } from "./drafts.js";
 import { renderMarkdown } from "./markdown.js";
 import { chosenModel } from "./models.js";
 
@@ -25,11 +26,11 @@ export function questionView(message) {
     const close = () => node.replaceChildren(...files, text, actions);
     const send = () => (field.value.trim() || files.length) && chat.edit(message, field.value) && close();
     const cancel = () => {
-      chat.drafts.set(message.id, "");
+      chat.drafts.set(editOf(message), "");
       close();
       editButton.focus();
     };
-    field.oninput = () => chat.drafts.set(message.id, field.value);
+    field.oninput = () => chat.drafts.set(editOf(message), field.value);
     field.onkeydown = (event) => {
       if (event.key === "Escape" && !event.isComposing) cancel();
       else if (sends(event)) send();
@@ -41,7 +42,7 @@ export function questionView(message) {
     node.replaceChildren(...files, field, element("footer", {}, hint, button("Cancel", cancel), button("Send again", send)));
     return field;
   }
-  const unsentEdit = chat.drafts.get(message.id);
+  const unsentEdit = chat.drafts.get(editOf(message));
   if (typeof unsentEdit === "string") edit(unsentEdit);
   return { node, update: versions.update };
 }

@@ -1,31 +1,26 @@
-// Finding words in the chats: in titles, in every version of every message, and in the names of attachments.
-import { chats } from "./chats.js";
+// Finding words in a chat: in its title, in every version of every message, and in the names of attachments.
 
 const EXCERPT_BEFORE = 12;
 const EXCERPT_LENGTH = 80;
+const foldedTexts = new WeakMap(); // by message, as a chat is searched again whenever its reply grows
 
 // Case, accents and the width of letters make no difference.
 const folded = (text) => text.normalize("NFKD").replace(/\p{Mn}/gu, "").toLowerCase();
+const textOf = ({ content, attachments = [] }) => [content, ...attachments.map(({ name }) => name)].join(" ");
 
-// The chats that have every word of `query`, by id. With each comes the message that has the most of them, if any has one.
-export async function search(query, signal) {
+// Undefined unless the chat has every word of `query`. Else it names the message that has the most of them, if any has one.
+export function match(query, title, messages) {
   const words = folded(query).split(/\s+/).filter(Boolean);
-  const found = new Map();
-  for (const { id, title } of chats.newestFirst()) {
-    const messages = (await chats.read(id)).all();
-    if (signal.aborted) break;
-    const missing = new Set(words.filter((word) => !folded(title).includes(word)));
-    let best = { hits: [] };
-    for (const message of messages) {
-      const text = [message.content, ...(message.attachments ?? []).map(({ name }) => name)].join(" ");
-      const searched = folded(text);
-      const hits = words.filter((word) => searched.includes(word));
-      for (const word of hits) missing.delete(word);
-      if (hits.length > best.hits.length) best = { hits, text, messageId: message.id };
-    }
-    if (!missing.size) found.set(id, { messageId: best.messageId, excerpt: best.text && excerpt(best.text, best.hits[0]) });
+  const missing = new Set(words.filter((word) => !folded(title).includes(word)));
+  let best = { hits: [] };
+  for (const message of messages) {
+    if (!foldedTexts.has(message)) foldedTexts.set(message, folded(textOf(message)));
+    const hits = words.filter((word) => foldedTexts.get(message).includes(word));
+    for (const word of hits) missing.delete(word);
+    if (hits.length > best.hits.length) best = { hits, message };
   }
-  return found;
+  if (missing.size) return undefined;
+  return best.message ? { messageId: best.message.id, excerpt: excerpt(textOf(best.message), best.hits[0]) } : {};
 }
 
 function excerpt(text, word) {

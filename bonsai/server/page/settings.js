@@ -92,7 +92,7 @@ export function openSettings(focused) {
 export function parameters() {
   const given = Object.keys(NUMBERS).filter((name) => settings[name]);
   const numbers = given.map((name) => [name, parseNumber(settings[name], NUMBERS[name])]);
-  return { ...Object.fromEntries(numbers), model: byId("model").value, reasoning_effort: settings.effort || null };
+  return { ...Object.fromEntries(numbers), reasoning_effort: settings.effort || null };
 }
 
 watch("settings", takeStored);
