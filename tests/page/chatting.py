@@ -1,6 +1,7 @@
 """What the tests of chats share: a page's parts, and what a user does with them."""
 
 import json
+import random
 
 from playwright.sync_api import expect
 
@@ -8,6 +9,7 @@ from tests.page.support import ask, wait_until_connected
 
 SCRIPT = (b"Hm", b"</think>", b"One ", b"tree ", b"grows.")
 ANSWER = "One tree grows."
+TOO_LARGE_TO_STORE = random.Random(0).randbytes(400_000).hex(" ", 4)  # random, as Chromium compresses
 # Holds back the frames of replies, so that a test decides how far each has come. The server is the real one.
 GATE = """
 window.gate = { allowance: Infinity, held: [] };
@@ -52,6 +54,14 @@ def open_tab(new_tab, url):
     page.goto(url)
     wait_until_connected(page)
     return page
+
+
+def limit_storage(page, url):
+    """Returns a function that lifts the limit. Call it before the first write: Chromium caches the room."""
+    page.goto(url + "/health")
+    devtools = page.context.new_cdp_session(page)
+    devtools.send("Storage.overrideQuotaForOrigin", {"origin": url, "quotaSize": 300_000})
+    return lambda: devtools.send("Storage.overrideQuotaForOrigin", {"origin": url})
 
 
 def reload(page):

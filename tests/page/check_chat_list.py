@@ -9,12 +9,14 @@ from playwright.sync_api import expect
 from tests.page.chatting import (
     ANSWER,
     SCRIPT,
+    TOO_LARGE_TO_STORE,
     act_on,
     answers,
     converse,
     edit,
     exported,
     import_file,
+    limit_storage,
     open_tab,
     press,
     questions,
@@ -242,6 +244,21 @@ def test_the_chats_drafts_and_settings_of_version_1_open_whole(new_tab, server):
     assert "top_p" not in sent  # version 1 had stored a 7
     press(page, "New chat")
     expect(page.locator("#draft")).to_have_value("For a new chat")
+
+
+def test_with_a_full_store_an_import_says_so_and_a_chat_of_version_1_waits_for_room(new_tab, server):
+    large = chat_of(QUESTION, REPLY | {"content": TOO_LARGE_TO_STORE}, id="large")
+    earlier = new_tab()
+    lift_limit = limit_storage(earlier, server.url)
+    store_version_1(earlier, **{"bonsai.v1.chat.large": json.dumps(large)})
+    page = open_tab(new_tab, server.url)
+    expect(page.locator("#notice")).to_contain_text("stay in localStorage. This browser's storage is full")
+    assert "bonsai.v1.chat.large" in chat_keys(page)
+    import_file(page, file_of(chat_of(QUESTION, title="Small"), large))
+    expect(page.locator("#list-notice")).to_contain_text("storage is full")
+    lift_limit()
+    reload(page)
+    expect(titles(page)).to_have_text(["Why?", "Refused", "Which tree?"])
 
 
 def test_a_damaged_chat_of_version_1_is_named_and_kept_and_the_others_open(page):

@@ -8,12 +8,14 @@ from playwright.sync_api import expect
 from tests.page.chatting import (
     ANSWER,
     SCRIPT,
+    TOO_LARGE_TO_STORE,
     act_on,
     answers,
     converse,
     edit,
     exported,
     hold_after,
+    limit_storage,
     open_tab,
     press,
     questions,
@@ -226,27 +228,20 @@ def test_text_stays_while_the_server_is_away(new_tab, serve, standin):
 
 
 def test_a_full_store_says_so_and_saves_the_rest_once_there_is_room(new_tab, server):
-    # Chromium keeps what it knows of the free space for a while, so the quota is set before the first write.
-    first = new_tab()
-    first.goto(server.url + "/health")
-    devtools = first.context.new_cdp_session(first)
-    devtools.send("Storage.overrideQuotaForOrigin", {"origin": server.url, "quotaSize": 300_000})
+    lift_limit = limit_storage(new_tab(), server.url)
     page = open_tab(new_tab, server.url)
     set_settings(page, temperature=0)
     converse(page, "Old")
     press(page, "New chat")
-    noise = page.evaluate(
-        "Array.from({ length: 60_000 }, () => Math.random().toString(36).slice(2)).join(' ')"
-    )
-    page.evaluate("text => { draft.value = text; composer.requestSubmit(); }", noise)
+    page.evaluate("text => { draft.value = text; composer.requestSubmit(); }", TOO_LARGE_TO_STORE)
     expect(page.locator("#unsaved")).to_contain_text("storage is full")
     wait_until_idle(page)
     converse(page, "Later")
     expect(answers(page).last).to_have_text(ANSWER)
-    wanted = [noise, "", "Later", ANSWER]
+    wanted = [TOO_LARGE_TO_STORE, "", "Later", ANSWER]
     assert [message["content"] for message in exported(page)["chats"][0]["messages"]] == wanted
 
-    devtools.send("Storage.overrideQuotaForOrigin", {"origin": server.url})
+    lift_limit()
     act_on(page, "Old", "Delete")
     expect(page.locator("#unsaved")).to_be_hidden()
     reload(page)
@@ -276,6 +271,9 @@ def test_the_gauge_warns_of_a_full_context_and_the_chat_can_go_on(page):
     usage = exported(page)["chats"][0]["messages"][-1]["done"]["usage"]
     assert usage["prompt_tokens"] < gauge() <= usage["prompt_tokens"] + usage["completion_tokens"]
     expect(page.locator("#context-advice")).to_be_hidden()
+    before = gauge()
+    page.fill("#draft", third)
+    assert gauge() > before + 300
     converse(page, third)
     expect(page.locator("#context-advice")).to_contain_text("nearly full")
 
@@ -326,6 +324,9 @@ def test_a_bad_setting_is_never_saved_and_a_decimal_comma_is_a_point(page):
     press(page, "Done")
     expect(page.locator("#settings-fault")).to_contain_text("may mean 1000 or 1")
     page.get_by_label("Longest reply").fill("4")
+    page.get_by_role("button", name="Done").click(position={"x": 20, "y": 28})
+    expect(page.locator("dialog")).to_be_hidden()
+    press(page, "Settings")
     page.get_by_label("Top-p").focus()
     page.keyboard.type("10")  # its first digit alone would be a good one
     page.keyboard.press("Escape")

@@ -3,7 +3,7 @@ import { createAttachments } from "./attachments.js";
 import { chat } from "./chat.js";
 import { estimatedTokens, laterCuts } from "./context.js";
 import { bar, byId, count, notify } from "./dom.js";
-import { sends } from "./message.js";
+import { isTouchScreen, sends } from "./message.js";
 import { chosenModel } from "./models.js";
 import { replies } from "./replies.js";
 import { server } from "./server.js";
@@ -51,7 +51,7 @@ function restoreDraft() {
 function showContext() {
   const { context } = chosenModel();
   const items = attachments.get();
-  const unsent = draft.value || items.length ? [{ role: "user", content: draft.value, attachments: items }] : [];
+  const unsent = draft.value || items.length ? [{ id: "unsent", role: "user", content: draft.value, attachments: items }] : [];
   const { branch, cutAfter } = chat;
   const messages = [...branch, ...unsent];
   const tokens = estimatedTokens(messages, cutAfter);
@@ -98,7 +98,7 @@ addEventListener("keydown", (event) => {
 
 chat.addEventListener("leave", () => chat.opening && clear());
 chat.addEventListener("open", restoreDraft);
-chat.addEventListener("ask", () => draft.focus());
+chat.addEventListener("ask", () => isTouchScreen() || draft.focus()); // a phone's keyboard would hide the reply
 chat.addEventListener("unsent", ({ detail }) => {
   prepend(detail);
   keepText();

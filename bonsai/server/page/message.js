@@ -9,9 +9,9 @@ import { chosenModel } from "./models.js";
 
 const ENDINGS = { cancelled: "stopped", length: "cut off at the token limit" };
 
+export const isTouchScreen = () => matchMedia("(pointer: coarse)").matches;
 // A phone's keyboard has no Shift-Enter, so there Enter is a new line.
-export const sends = (event) =>
-  event.key === "Enter" && !event.shiftKey && !event.isComposing && !matchMedia("(pointer: coarse)").matches;
+export const sends = (event) => event.key === "Enter" && !event.shiftKey && !event.isComposing && !isTouchScreen();
 
 export function questionView(message) {
   const files = message.attachments?.length ? [attachmentsView(message.attachments)] : [];

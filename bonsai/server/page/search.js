@@ -1,6 +1,6 @@
 // Finding words in a chat: in its title, in every version of every message, and in the names of attachments.
 
-const EXCERPT_BEFORE = 12;
+const EXCERPT_BEFORE = 10;
 const EXCERPT_LENGTH = 80;
 const foldedTexts = new WeakMap(); // by message, as a chat is searched again whenever its reply grows
 
@@ -28,6 +28,8 @@ function excerpt(text, word) {
   // Folding changes lengths, so the word's place is counted out.
   let before = folded(text).indexOf(word);
   const at = characters.findIndex((character) => (before -= folded(character).length) < 0);
-  const start = Math.max(0, at - EXCERPT_BEFORE);
+  const space = characters.indexOf(" ", Math.max(0, at - EXCERPT_BEFORE));
+  const wordStart = space >= 0 && space < at ? space + 1 : at;
+  const start = at <= EXCERPT_BEFORE ? 0 : wordStart;
   return (start ? "…" : "") + characters.slice(start, start + EXCERPT_LENGTH).join("");
 }

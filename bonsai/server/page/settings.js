@@ -75,6 +75,8 @@ for (const field of fields) {
   if (numberFields.includes(field)) field.addEventListener("change", saveNumbers);
   else field.addEventListener("input", () => changeSettings({ [field.name]: field.value }));
 }
+// If the message went only when its field was left, Done would move from under the click.
+dialog.addEventListener("input", () => (byId("settings-fault").textContent = ""));
 dialog.addEventListener("cancel", dropBadNumbers);
 dialog.addEventListener("submit", (event) => {
   const [firstBad] = saveNumbers();
