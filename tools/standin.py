@@ -95,10 +95,12 @@ class Recipe:
     script: tuple[bytes, ...] = ()
     merges: tuple[str, ...] = ()  # a real tokenizer's, so that text takes a realistic number of tokens
     vision: bool = False  # it has the tokens and the template for images, so a projector may join it
+    context: int | None = None  # in place of the size's own
 
 
 def write_standin(path: Path, recipe: Recipe) -> Path:
     shape = SHAPES[recipe.size]
+    shape = replace(shape, context=recipe.context or shape.context)
     writer = gguf.GGUFWriter(path, "qwen35" if shape.deltanet else "qwen3")
     _describe_shape(writer, shape, recipe.mtp)
     script = _describe_vocabulary(writer, shape, recipe)
