@@ -32,6 +32,8 @@ MARKUP = [
     *(
         ("**S**ingle", "Single"),
         ("这是**重点**内容", "这是重点内容"),
+        ("**注意：**这是**“重点”**和**`x`**的", "注意：这是“重点”和x的"),
+        ("一，**二**，**三**。", "一，二，三。"),
         ("**2*3**", "2*3"),
         ("**$x$**", "«$x$»"),
     ),
@@ -129,9 +131,8 @@ def test_no_letter_vanishes_among_random_marks(page):
         return re.findall("[abcxyz\ufdd0-\uffff]", text.replace("Copy", ""))
 
     shown = texts_of(page, sources)
-    assert [pair for pair in zip(sources, shown, strict=True) if letters(pair[0]) != letters(pair[1])][
-        :5
-    ] == []
+    for source, got in zip(sources, shown, strict=True):
+        assert letters(got) == letters(source), source
 
 
 def test_a_streamed_reply_ends_as_one_that_came_whole(page):

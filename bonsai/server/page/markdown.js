@@ -102,7 +102,10 @@ function list({ ordered, items }) {
   // Items keep the numbers that they were given, unless all have the same one.
   const numbers = items.map((item) => parseInt(item.raw) || 0);
   const countsUp = numbers.every((number) => number === numbers[0]);
-  const rows = items.map((item, index) => node("li", { value: countsUp ? numbers[0] + index : numbers[index] }, itemBlocks(item)));
+  const rows = items.map((item, index) => {
+    const value = countsUp ? numbers[0] + index : numbers[index];
+    return node("li", { value, className: item.task ? "task" : "" }, itemBlocks(item));
+  });
   return block(ordered ? "ol" : "ul", rows);
 }
 

@@ -8,6 +8,7 @@ const PUNCTUATION = "!\"#$%&'()*+,-./:;<=>?@[\\]^_`{|}~";
 const FIRST_SHIELD = 0xfdd0;
 const FORMULA_START = "\ufffe";
 const FORMULA_END = "\uffff";
+const NOTHING = FORMULA_END; // with no start before it, it is only dropped
 const NONCHARACTERS = /[\ufdd0-\ufdef\ufffe\uffff]/g;
 const FORMULA = /(\ufffe[^\ufffe\uffff]*\uffff)/;
 
@@ -34,6 +35,10 @@ const LITERALS = [
   // At the start of a line, >5, >= 5 and Python's prompt are no quotes.
   rule`(?<=^ {0,8}(?:[-*+] )?)(?:>(?=[=\d])|>>>)`,
 ];
+// Markdown wants a space beside bold text that begins or ends with punctuation, but **注意：**这里 has none.
+const UNSPACED = String.raw`[\p{sc=Han}\p{sc=Hiragana}\p{sc=Katakana}\p{sc=Hangul}]`;
+const MARK = String.raw`(?![*_\\])[\p{P}\x60]`;
+const BETWEEN_BOLD_AND_MARK = rule`(?<=${MARK})(?=\*\*${UNSPACED})|(?<=${UNSPACED}\*\*)(?=${MARK})`;
 const WORD_WITH_BACKSLASH = /(?<!\S)[^\s\\]*\\\S*/g;
 const PATH_OR_PATTERN = /\\[\p{L}\p{N}.\\]|:\\|¯/u;
 const CODE_SPAN = /(?<!`)(`+)[^`\n]+\1/g;
@@ -48,7 +53,7 @@ export function shield(text) {
   // A bar in `a | b` does not end a table's cell.
   shielded = shielded.replace(CODE_SPAN, (span) => span.replace(/(?<!\\)\|/g, shieldCharacter));
   for (const literal of LITERALS) shielded = shielded.replace(literal, shieldAll);
-  return shielded;
+  return shielded.replace(BETWEEN_BOLD_AND_MARK, NOTHING);
 }
 
 const isInQuote = (text, index) => /^ *>/.test(text.slice(text.lastIndexOf("\n", index) + 1, index));
