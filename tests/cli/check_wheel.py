@@ -98,3 +98,11 @@ def test_the_load_test_says_what_to_install(site):
     without_httpx = "import sys; sys.modules['httpx'] = None; import tools.loadtest"
     done = python_in_the_checkout(site, "-c", without_httpx)
     assert done.returncode == 1 and re.fullmatch(r".*needs httpx; .*pip install .*\n", done.stderr)
+
+
+def test_the_wheel_has_the_page_with_its_libraries_fonts_and_licences(site):
+    def files(root):
+        page = root / "bonsai/server/page"
+        return {path.relative_to(page).as_posix() for path in page.rglob("*.*")}
+
+    assert files(site) == files(ROOT) >= {"vendor/katex/fonts/LICENSE.txt", "vendor/highlight.js"}
