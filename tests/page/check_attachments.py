@@ -125,6 +125,14 @@ def test_a_large_photo_is_sent_smaller_and_upright_and_other_formats_as_jpeg(pag
     assert [(image.format, image.size) for image in sent] == [("JPEG", (1672, 2508)), ("JPEG", (64, 32))]
 
 
+def test_a_picture_goes_by_its_bytes_and_not_by_its_name(page, requests):
+    misnamed = [file("a.jpg", picture(name)["buffer"], "image/jpeg") for name in ("red.png", "red.bmp")]
+    pick(page, *misnamed, file("download", picture()["buffer"]))
+    expect_attached(page, ["a.jpg", "a.jpg", "download"])
+    sent = [Image.open(io.BytesIO(image_bytes(part))) for part in sent_content(page, requests, "")[:3]]
+    assert [image.format for image in sent] == ["PNG", "JPEG", "PNG"]
+
+
 def test_a_refusal_names_the_file_and_the_cause_and_keeps_the_rest(page, requests, tmp_path):
     page.fill("#draft", "Typed")
     refusals = [

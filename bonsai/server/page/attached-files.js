@@ -7,17 +7,21 @@ const UNCHANGED_IMAGE_BYTES = 1 * MB;
 const MOST_PIXELS = 4096 * 32 * 32; // all that the highest `image_tokens` can use
 export const IMAGE_URL = /^data:image\/(png|jpeg|gif|webp);base64,[\w+/=]*$/;
 
-// An SVG file is text, which a model can read.
-export const isImage = (file) => /^image\/(?!svg)/.test(file.type);
+// The formats that the server reads, by their first bytes. A file's name and type may say otherwise.
+const SIGNATURES = { png: /^\x89PNG/, jpeg: /^\xff\xd8\xff/, gif: /^GIF8[79]a/, webp: /^RIFF.{4}WEBP/s };
 
 // Throws an error whose message goes on from the file's name.
-export async function readAttachment(file) {
-  const kind = isImage(file) ? "image" : "text";
+export async function readAttachment(file, model) {
+  const start = String.fromCharCode(...new Uint8Array(await read(file.slice(0, 12), "readAsArrayBuffer")));
+  const format = Object.keys(SIGNATURES).find((name) => SIGNATURES[name].test(start));
+  // An SVG file is text, which a model can read.
+  const kind = format || /^image\/(?!svg)/.test(file.type) ? "image" : "text";
+  if (kind === "image" && model.sees === false) throw new Error(`was not attached, because ${model.name} cannot see images.`);
   const limitMB = kind === "image" ? LIMITS.imageMB : LIMITS.textMB;
   if (file.size > limitMB * MB) {
     throw new Error(`is too large. The limit is ${LIMITS.imageMB} MB for an image and ${LIMITS.textMB} MB for a text file.`);
   }
-  return { kind, name: file.name, data: await (kind === "image" ? readImage(file) : readText(file)) };
+  return { kind, name: file.name, data: await (kind === "image" ? readImage(file, format) : readText(file)) };
 }
 
 function read(file, method) {
@@ -36,14 +40,14 @@ async function readText(file) {
   return text.replace(/\r\n?/g, "\n");
 }
 
-async function readImage(file) {
+async function readImage(file, format) {
   const bitmap = await createImageBitmap(file).catch(() => {
     throw new Error("is damaged, or in a format that this browser cannot read. Save it as PNG or JPEG.");
   });
   try {
-    const serverReadsIt = IMAGE_URL.test(`data:${file.type};base64,`);
     const isSmall = file.size <= UNCHANGED_IMAGE_BYTES && bitmap.width * bitmap.height <= 4 * MOST_PIXELS;
-    return await read(serverReadsIt && isSmall ? file : await asJpeg(bitmap), "readAsDataURL");
+    const sent = format && isSmall ? new Blob([file], { type: `image/${format}` }) : await asJpeg(bitmap);
+    return await read(sent, "readAsDataURL");
   } finally {
     bitmap.close();
   }

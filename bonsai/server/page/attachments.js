@@ -1,5 +1,5 @@
 // Images and text files that go with a message: by paste, drop or picker.
-import { IMAGE_URL, isImage, LIMITS, readAttachment } from "./attached-files.js";
+import { IMAGE_URL, LIMITS, readAttachment } from "./attached-files.js";
 import { button, element } from "./dom.js";
 import { chosenModel } from "./models.js";
 
@@ -27,9 +27,7 @@ export function createAttachments({ input, dropZone, list, pickButton, onError, 
     const refusals = [];
     for (const file of files) {
       try {
-        const { name, sees } = chosenModel();
-        if (isImage(file) && sees === false) throw new Error(`was not attached, because ${name} cannot see images.`);
-        const item = await readAttachment(file);
+        const item = await readAttachment(file, chosenModel());
         if (items.length >= LIMITS.files) {
           refusals.push(`A message takes ${LIMITS.files} files, so ${file.name} and any after it were left out.`);
           break;
