@@ -14,6 +14,7 @@ AS_WRITTEN = [
     *("5~10", "20~30", "~5 km", "~/src", "1~~2", "(~3)", "a ~ b"),
     *("2*3*4", "2 * 3", "2**3**4", "x**y", "(a+b)*(c+d)", "a*-b", "5%*2", "π*r**2", "x**-1", "2*$5"),
     *("*args", "**kwargs", "*.py", "src/*", "src/**/*.js", "**/*.md", "COUNT(*)", '"*"', "/* c */", ".*"),
+    *("a^*b^*", "^_^", "int *p", "char* s", "a.*, b.* FROM", "P(A|B)"),
     *("snake_case_name", "__init__", "__main__.py", "_a_b_", "x_1", "(____)", "a__b__c"),
     *(r"C:\Users\me", r"C:\dir\*.txt", r"C:\_old\#1", r"\\server\share", r"\d+\.\d*", r"a\[0\]", r"\n"),
     *(r"\{x\}", r"¯\_(ツ)_/¯", r"a \ b"),
@@ -158,6 +159,7 @@ def test_what_looks_like_the_markup_of_a_block_loses_nothing(page):
         "$$\na\n=\nb\n- c\n> d\n$$": "«$$\na\n=\nb\n- c\n> d\n$$»",
         "> \\[\n> a\n> \\]": "«\\[\na\n\\]»",
         "the $n$th": "the «$n$»th",
+        r"3$\times$4 m$^2$ of H$_2$O": r"3«$\times$»4 m«$^2$» of H«$_2$»O",
         "- [x] done": "☑ done",
         "```sh\necho $a$ \\( 2*3 ~\n```": "shCopyecho $a$ \\( 2*3 ~",
     }

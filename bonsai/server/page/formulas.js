@@ -10,6 +10,8 @@ const CANDIDATE = new RegExp(
     String.raw`(?<![\\$])\$\$(?!\$)${BODY}(?<!\$)\$\$(?!\$)`,
     // Not US$5, 5 $, $5-$10, $HOME/$USER or $(a)$(b); but $n$th.
     String.raw`(?<![\\$}a-zA-Z\d])(?!(?<=\d )\$ )\$(?:\\[^\n\x60]|[^\\$\n\x60]){1,1000}\$(?=th\b|[^$({a-zA-Z\d]|$)`,
+    // Inside a word, only what is plainly LaTeX: m$^2$, H$_2$O, 3$\times$4.
+    String.raw`(?<![\\$])\$(?:\\[a-zA-Z]{2}|\^|_[\d{])[^\s$\x60]{0,40}\$(?!\$)`,
   ].join("|"),
   "g",
 );

@@ -28,6 +28,10 @@ const LITERALS = [
   rule`(?<=${OPERAND}|[)\]])(?<!(?:^|[^\p{L}\p{N})\]])\*\*\p{L}{1,20})\*\*(?=-?(?:${OPERAND}|\())`,
   // COUNT(*), "*", the pattern .* and Python's *args
   rule`(?<=[(\[{,'"=])\*(?=[)\]},'"])|(?<=(?:^|[\s("'^])\.)\*(?!\*)|\*{1,2}(?=(?:kw)?args\b(?!\*))`,
+  // x^*, ^_^, SQL's a.* and C's char*
+  rule`(?<=\^)(?:_|\*(?!\*))|(?<=\w\.)\*(?=,| FROM| from)|(?<=(?:^|[\s(])(?:char|int|void|float|double))\*(?!\*)`,
+  // The bar in P(A|B) does not end a table's cell.
+  rule`(?<=\([^\s()|]{1,30})\|(?=[^\s()|]{1,30}\))`,
   // *.py, */, src/*, src/**/a and **/*.py
   rule`(?<=^|[\s("',/])\*(?=\.\w|\/)|(?<=\/)\*(?![*\p{L}])|(?<=\/)\*\*(?=\/)|\*\*\/\*`,
   // __init__, _a_b_, and a blank to fill in that is no horizontal rule
