@@ -209,3 +209,13 @@ def test_each_block_reads_in_the_direction_of_most_of_its_words(page):
     parts = reply.locator("> p, p code, ul, li, pre")
     directions = parts.evaluate_all("all => all.map((each) => getComputedStyle(each).direction)")
     assert directions == ["rtl", "ltr", "ltr", "rtl", "rtl", "rtl", "ltr"]
+
+
+def test_nothing_makes_a_reply_wider_than_a_phone(page):
+    page.set_viewport_size({"width": 360, "height": 1200})
+    long = "x" * 200
+    blocks = [long, f"`{long}`", f"```{long}\n{long}\n```", f"| {long} |\n|-|", f"$${long}$$", f"${long}$"]
+    reply = show(page, "\n\n".join(blocks))
+    expect(reply.locator(".katex")).to_have_count(2)
+    assert reply.evaluate("reply => reply.scrollWidth") == 360
+    expect(reply.get_by_role("button", name="Copy")).to_be_in_viewport(ratio=1)
