@@ -2,6 +2,7 @@
 
 python -m tools.page_speed
 
+A frame is late if it comes more than 25 ms after the one before, which at 60 Hz means that one was dropped.
 The server is real. Its model is a tiny stand-in, which a grammar holds to a reply with code and maths.
 """
 
@@ -76,7 +77,9 @@ _FRAMES_WHILE_STREAMING = """async () => {
   const last = () => document.getElementById("messages").lastElementChild;
   const earlier = last();
   document.getElementById("composer").requestSubmit();
-  while (last() === earlier || last().ariaBusy === "true") times.push(await new Promise(requestAnimationFrame));
+  while (last() === earlier || last().ariaBusy === "true") {
+    times.push(await new Promise(requestAnimationFrame));
+  }
   return times;
 }"""
 

@@ -1,5 +1,7 @@
 """Replies are shown as they were meant, and no character vanishes. MARKDOWN_ROUNDS sets the random rounds."""
 
+# ruff: noqa: RUF001 (Chinese has its own punctuation)
+
 import os
 import random
 import re
