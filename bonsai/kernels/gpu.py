@@ -93,6 +93,10 @@ class GpuOperations:
         run_count = divide_up(self._shape.vocabulary, RUN_LOGITS)
         return lambda counts: [reduce.over_groups(run_count, counts.rows), pick.over_groups(1, counts.rows)]
 
+    def join(self, dispatches: list[Dispatch], rows: int) -> list[Dispatch]:
+        """A GPU's work-groups cannot wait for each other."""
+        return dispatches
+
     def _over_runs(self, program: cl.Program, name: str, width: int, arguments: Arguments) -> Launch:
         """For a kernel built on feed.cl: a work-group for each run of each row."""
         kernel = self._runtime.bind(program, name, arguments)

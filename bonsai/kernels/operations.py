@@ -82,6 +82,9 @@ class Operations(Protocol):
     def top_k(self, logits: Arguments, runs: Argument, picked: Argument) -> Launch | None:
         """Writes each row's top-k logits to `picked`. None if the host does better with all the logits."""
 
+    def join(self, dispatches: list[Dispatch], rows: int) -> list[Dispatch]:
+        """The same work as a pass's launches, in fewer of them if that is quicker."""
+
 
 class VisionOperations(Protocol):
     """The same for the image encoder, whose rows are patches."""

@@ -8,8 +8,9 @@ from bonsai.kernels.kernel_sets import SimdSet
 from bonsai.kernels.layout import FLOAT_OUTPUTS, TileFormat, divide_up
 from bonsai.kernels.operations import Arguments, Counts, Launch
 from bonsai.kernels.runtime import Runtime
-from bonsai.kernels.simd_products import Product, least_band, simd_program
-from bonsai.opencl.kernel import Argument
+from bonsai.kernels.simd_chain import Chains
+from bonsai.kernels.simd_products import Product, least_band, product_parts, simd_program
+from bonsai.opencl.kernel import Argument, Dispatch
 from bonsai.weights.model import Model
 
 _SPLITS = 4  # parts in which attention reduces a context
@@ -34,6 +35,8 @@ class SimdOperations:
         self._tables = kernels.has_tables(model)
         self._state_columns = 4 * kernels.lanes  # of a DeltaNet head, for one work-item
         self._attention_rows = 8 if runtime.device.is_cpu else 1  # for one work-item
+        # `plain` keeps to portable OpenCL, which chains are not.
+        self._chains = Chains(runtime, self._chain) if kernels.cpu_flags else None
 
     def embed(self, tiles: TileFormat, arguments: Arguments) -> Launch:
         program = self._program("tiles", "embed", **tiles.constants)
@@ -52,6 +55,8 @@ class SimdOperations:
             arguments=arguments,
             least_band=least_band(self._runtime.device, self._kernels, self._tables, tiles),
         )
+        if self._chains:
+            self._chains.allow(product.by_rows, tiles)
         return lambda counts: product.dispatches(counts.rows)
 
     def float_product(self, outputs: int, arguments: Arguments) -> Launch:
@@ -87,18 +92,32 @@ class SimdOperations:
         """On a CPU the logits are already in host memory."""
         return None
 
+    def join(self, dispatches: list[Dispatch], rows: int) -> list[Dispatch]:
+        return self._chains.join(dispatches, rows) if self._chains else dispatches
+
     def _bind(self, program: cl.Program, name: str, arguments: Arguments, grid: _Grid) -> Launch:
         kernel = self._runtime.bind(program, name, arguments)
+        if self._chains:
+            self._chains.allow(kernel)
         return lambda counts: [kernel.over_items(*grid(counts))]
 
     def _program(self, *files: str, **constants: int) -> cl.Program:
         return simd_program(self._runtime, self._kernels, self._tables, *files, **constants)
 
+    def _chain(self, tiles: TileFormat) -> cl.Program:
+        files, constants = product_parts(self._kernels, self._tables, tiles)
+        files += "norm", "matmul_floats"
+        if self._shape.deltanet:
+            files.append("deltanet")
+            constants |= self._deltanet_constants()
+        return self._program(*files, "chain", CHAINED=1, OUTPUTS=FLOAT_OUTPUTS, **constants)
+
     def _deltanet(self) -> cl.Program:
+        return self._program("deltanet", **self._deltanet_constants())
+
+    def _deltanet_constants(self) -> dict[str, int]:
         delta = self._shape.recurrent
-        return self._program(
-            "deltanet", HEAD=delta.head_size, TAPS=delta.conv_kernel, STATE_COLUMNS=self._state_columns
-        )
+        return {"HEAD": delta.head_size, "TAPS": delta.conv_kernel, "STATE_COLUMNS": self._state_columns}
 
     def _attention(self) -> cl.Program:
         attention = self._shape.attention

@@ -22,6 +22,7 @@ _log = structlog.get_logger()
 _SHARED_FILES = ("tiles", "kv", "patches")  # they are in kernels_cl itself, as the GPU sets use them too
 _CACHED_ROWS = 12  # whose inputs stay in a CPU's caches while all the tiles pass
 _TILES_A_TABLE = 4  # tiles that share one read of the rows' look-up tables
+_LEAST_ITEMS_A_CORE = 8  # so that the cores finish at about the same time
 _MOST_BAND_TILES = 80  # their sums take 160 KB of a work-item's stack
 _BAND_TABLES_COST = 4  # making a band's tables takes about as long as multiplying this many tiles
 _TIMED_OUTPUTS = 5120
@@ -40,6 +41,19 @@ def simd_program(
     return runtime.program(*paths, options=(), **constants)
 
 
+def product_parts(kernels: SimdSet, tables: bool, tiles: TileFormat) -> tuple[list[str], dict[str, int]]:
+    """The files and constants of `matmul`."""
+    looks_up = tables and tiles.bits == 1
+    inner = ["sums", "tile_products"]
+    if "ARM" in kernels.macros:
+        matrices = ["arm_matrices"] if "i8mm" in kernels.cpu_flags else []
+        inner = ["arm_dots", "arm_tables", *matrices, "arm_products"]
+    elif looks_up:
+        inner = ["sums", "tile_permutes"] if "VBMI" in kernels.macros else ["tile_shuffles"]
+    constants = {"BAND": BAND, "VECTORS": kernels.vectors, "ITEM_TILES": _TILES_A_TABLE if looks_up else 1}
+    return ["tiles", "products", *inner, "matmul"], tiles.constants | constants
+
+
 class Product:
     """Both kernels, bound to one matrix. `least_band` is the fewest rows that go as a band."""
 
@@ -54,28 +68,19 @@ class Product:
         arguments: Arguments,
         least_band: int,
     ) -> None:
-        looks_up = tables and tiles.bits == 1
+        files, constants = product_parts(kernels, tables, tiles)
         self._tiles = outputs // TILE
         self._least_band = least_band
         self._cores = runtime.device.handle.max_compute_units
         self._item_rows = _CACHED_ROWS if runtime.device.is_cpu else kernels.row_group
-        self._item_tiles = _TILES_A_TABLE if looks_up else 1
+        self._item_tiles = constants["ITEM_TILES"]
         arguments = (*arguments, self._tiles, least_band)
 
-        def program(*files: str, **constants: int) -> cl.Program:
-            constants |= tiles.constants | {"BAND": BAND}
-            return simd_program(runtime, kernels, tables, "tiles", "products", *files, **constants)
-
-        inner = ["sums", "tile_products"]
-        if "ARM" in kernels.macros:
-            matrices = ["arm_matrices"] if "i8mm" in kernels.cpu_flags else []
-            inner = ["arm_dots", "arm_tables", *matrices, "arm_products"]
-        elif looks_up:
-            inner = ["sums", "tile_permutes"] if "VBMI" in kernels.macros else ["tile_shuffles"]
-        by_rows = program(*inner, "matmul", VECTORS=kernels.vectors, ITEM_TILES=self._item_tiles)
-        self._by_rows = runtime.bind(by_rows, "matmul", arguments)
+        by_rows = simd_program(runtime, kernels, tables, *files, **constants)
+        self.by_rows = runtime.bind(by_rows, "matmul", arguments)
         if least_band != NO_BANDS:
-            by_bands = program("matmul_bands", MOST_TILES=_MOST_BAND_TILES)
+            constants = tiles.constants | {"BAND": BAND, "MOST_TILES": _MOST_BAND_TILES}
+            by_bands = simd_program(runtime, kernels, tables, "tiles", "products", "matmul_bands", **constants)
             self._by_bands = runtime.bind(by_bands, "matmul_bands", arguments)
 
     def dispatches(self, rows: int) -> Iterator[Dispatch]:
@@ -84,8 +89,15 @@ class Product:
             yield self._by_bands.over_items(_items_a_band(self._tiles, bands, self._cores), bands)
         other_rows = rows - bands * BAND
         if other_rows > 0:
-            items = divide_up(self._tiles, self._item_tiles)
-            yield self._by_rows.over_items(items, divide_up(other_rows, self._item_rows))
+            row_items = divide_up(other_rows, self._item_rows)
+            yield self.by_rows.over_items(self._tile_items(other_rows, row_items), row_items)
+
+    def _tile_items(self, rows: int, row_items: int) -> int:
+        """Tiles share a work-item to share their rows' tables, if that leaves every core several items."""
+        if rows == 1:  # its tables stay in the cache anyway
+            return self._tiles
+        for_the_cores = divide_up(_LEAST_ITEMS_A_CORE * self._cores, row_items)
+        return max(divide_up(self._tiles, self._item_tiles), min(for_the_cores, self._tiles))
 
     def _bands_in(self, rows: int) -> int:
         """The last band may be short. This must agree with `banded_rows` in products.cl."""

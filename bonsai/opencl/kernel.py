@@ -20,6 +20,12 @@ class Dispatch(NamedTuple):
     offset: tuple[int, ...] | None = None
 
 
+class _Kernel(cl.Kernel):
+    """OpenCL's kernels do not keep their buffers alive."""
+
+    arguments: tuple[Argument, ...]
+
+
 class BoundKernel:
     """A kernel with its arguments set once, which makes a launch some twenty times cheaper."""
 
@@ -27,8 +33,10 @@ class BoundKernel:
         self, device: Device, program: cl.Program, name: str, arguments: tuple[Argument, ...]
     ) -> None:
         self._device = device
-        self._arguments = arguments  # a kernel does not keep its buffers alive
-        self._kernel = kernel = cl.Kernel(program, name)
+        self.name = name
+        self.arguments = arguments
+        self.handle = kernel = _Kernel(program, name)
+        kernel.arguments = arguments
         for index, argument in enumerate(arguments):
             if isinstance(argument, int):
                 kernel.set_arg(index, np.int32(argument))
@@ -47,13 +55,13 @@ class BoundKernel:
         """A grid of independent work-items."""
         # PoCL compiles a kernel anew for each work-group size, and a CPU gains nothing from one.
         group = (1, 1) if self._device.is_cpu else None
-        return Dispatch(self._kernel, (first, second), group)
+        return Dispatch(self.handle, (first, second), group)
 
     def over_groups(self, first: int, second: int, third: int = 1, last_from: int = 0) -> Dispatch:
         """A grid of work-groups, of the size that the kernel requires. `last_from` offsets the third axis."""
         size = self._group_size
         offset = (0, 0, last_from) if last_from else None
-        return Dispatch(self._kernel, (first * size, second, third), (size, 1, 1), offset)
+        return Dispatch(self.handle, (first * size, second, third), (size, 1, 1), offset)
 
 
 def _check_limit(kernel: str, resource: str, needed: int, limit: int) -> None:

@@ -132,10 +132,16 @@ class Queue:
         self._pinned.append(pinned)
         return pinned
 
-    def borrow(self, values: NDArray[Any]) -> cl.Buffer:
-        """A read-only buffer that is `values` itself. It must be kept until its kernels have run."""
-        flags = cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR
-        return cl.Buffer(self.queue.context, flags, hostbuf=values)
+    def borrow(self, values: NDArray[Any], *, writable: bool = False) -> cl.Buffer:
+        """A buffer that is `values` itself. It must be kept until its kernels have run."""
+        access = cl.mem_flags.READ_WRITE if writable else cl.mem_flags.READ_ONLY
+        return cl.Buffer(self.queue.context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=values)
+
+    def host_address(self, buffer: cl.Buffer) -> int:
+        """Of a buffer that `allocate` gave on a CPU. Its drivers compute in that very memory."""
+        memory = self._buffers[id(buffer)].host_memory
+        assert memory is not None
+        return memory.ctypes.data
 
     def upload(self, values: NDArray[Any]) -> cl.Buffer:
         buffer = self.allocate(values.nbytes)

@@ -208,7 +208,7 @@ class Stage:
         dispatches: list[Dispatch] = []
         for operation, its_counts in self.operations(kind, counts, outputs, top_k):
             dispatches += operation.launch(its_counts)
-        return dispatches
+        return self._decoder.operations.join(dispatches, counts.rows)
 
     def _launch(self, pending: _Pending, dispatches: list[Dispatch]) -> None:
         self.runtime.launch(dispatches)

@@ -60,3 +60,18 @@ INLINE float4 load_four_halves(global const ushort *from) {
 INLINE float8 load_halves(global const ushort *from) {
     return (float8)(load_four_halves(from), load_four_halves(from + 4));
 }
+
+// `yield` does nothing on most cores, and `isb` rests one for some nanoseconds.
+INLINE void pause_core() { __asm__ volatile("isb"); }
+
+INLINE ulong clock_ticks() {
+    ulong ticks;
+    __asm__ volatile("mrs %0, cntvct_el0" : "=r"(ticks));
+    return ticks;
+}
+
+INLINE ulong ticks_a_ms() {
+    ulong a_second;
+    __asm__("mrs %0, cntfrq_el0" : "=r"(a_second));
+    return a_second / 1000;
+}

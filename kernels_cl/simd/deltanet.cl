@@ -4,7 +4,7 @@
 
 // A work-item runs one head's channels down one span: convolution, SiLU, and L2 norm for
 // queries and keys. `taps` and a slot's `history` are [tap][channel].
-kernel void convolve(global const Step *step, global const float *projected, int stride,
+kernel void convolve(ITEM global const Step *step, global const float *projected, int stride,
                      global const float *taps, global float *history, int key_heads, float epsilon,
                      global float *mixed) {
     int head = get_global_id(0), channels = get_global_size(0) * HEAD;
@@ -37,7 +37,7 @@ kernel void convolve(global const Step *step, global const float *projected, int
 // The delta rule, token by token. A head's state is [key][value]. Its value columns are independent,
 // so a work-item owns STATE_COLUMNS of them, stored together, for a whole span.
 // Drafted rows update a copy of the state in `trial`, so that the slot is unchanged if they are wrong.
-kernel void recur(global const Step *step, global const float *mixed, int key_heads,
+kernel void recur(ITEM global const Step *step, global const float *mixed, int key_heads,
                   global const float *projected, int stride, int alpha_column, int beta_column,
                   global const float *decay_rates, global const float *alpha_biases,
                   global floats *state, global floats *trial, global float *recalled) {
@@ -81,7 +81,7 @@ kernel void recur(global const Step *step, global const float *mixed, int key_he
 
 // Norms and gates each head of a row. Heads are tiled over the key heads; with `groups` above 1
 // they are written grouped by key head, as a rotated output matrix expects.
-kernel void gate_heads(global const float *recalled, int heads, global const float *weights,
+kernel void gate_heads(ITEM global const float *recalled, int heads, global const float *weights,
                        float epsilon, global const float *projected, int stride, int gate_column,
                        int groups, global float *gated, FEED_PARAMETERS) {
     size_t row = get_global_id(0);

@@ -6,10 +6,10 @@
 // Byte tables are read so quickly that a slab should fit the L1 cache; for the others, L2 will do.
 #define SLAB_GROUPS (BYTE_TABLES ? 24 : 96)  // over all the rows
 
-// A work-item owns ITEM_TILES tiles. The grid's second dimension divides the groups of rows.
-kernel void matmul(PRODUCT_PARAMETERS) {
-    size_t first = get_global_id(0) * ITEM_TILES;
-    int own = min(ITEM_TILES, all_tiles - (int)first);
+// A work-item owns up to ITEM_TILES tiles. The grid's second dimension divides the groups of rows.
+kernel void matmul(ITEM PRODUCT_PARAMETERS) {
+    size_t first = get_global_id(0) * all_tiles / get_global_size(0);
+    int own = (get_global_id(0) + 1) * all_tiles / get_global_size(0) - first;
     int all_rows = outputs_only ? step->outputs : step->rows;
     int groups = width / GROUP;
     for (int row = banded_rows(all_rows, least_band) + get_global_id(1) * ROW_GROUP; row < all_rows;

@@ -1,6 +1,6 @@
 // The product with a small float matrix. A work-item makes OUTPUTS values of one row.
 
-kernel void matmul_floats(global const Step *step, global const float *weights, int width,
+kernel void matmul_floats(ITEM global const Step *step, global const float *weights, int width,
                           global const float *values, global float *out, int out_column, int out_stride) {
     size_t row = get_global_id(0), first = get_global_id(1) * OUTPUTS;
     weights += first * width;

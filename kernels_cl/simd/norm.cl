@@ -1,6 +1,6 @@
 // Kernels between the products, one work-item for each row.
 
-kernel void norm(global const float *residual, int width, global const float *weights,
+kernel void norm(ITEM global const float *residual, int width, global const float *weights,
                  float epsilon, global float *normed, FEED_PARAMETERS) {
     residual += get_global_id(0) * width;
     normed += get_global_id(0) * width;
@@ -9,12 +9,12 @@ kernel void norm(global const float *residual, int width, global const float *we
     feed(normed, width, FEED_ARGUMENTS);
 }
 
-kernel void quantize(global const float *values, int width, FEED_PARAMETERS) {
+kernel void quantize(ITEM global const float *values, int width, FEED_PARAMETERS) {
     feed(values + get_global_id(0) * width, width, FEED_ARGUMENTS);
 }
 
 // After the last layer's attention, only the rows that want logits matter.
-kernel void gather_outputs(global const Step *step, global const float *residual, int width,
+kernel void gather_outputs(ITEM global const Step *step, global const float *residual, int width,
                            global float *gathered) {
     residual += (size_t)STEP_LIST(int, step, step->outputs_at)[get_global_id(0)] * width;
     gathered += get_global_id(0) * width;

@@ -4,7 +4,21 @@
 // Intel's CPU runtime would also compile each kernel for 16 work-items at once. Our groups have one,
 // so that code would never run, and it takes 30 times as long to build.
 #ifdef cl_intel_vec_len_hint
-#define kernel __attribute__((intel_vec_len_hint(1))) __kernel
+#define LAUNCHED __attribute__((intel_vec_len_hint(1))) __kernel
+#else
+#define LAUNCHED __kernel
+#endif
+
+// In chain.cl's program the kernels are plain functions, whose first parameter, ITEM, is their place in the grid.
+#ifdef CHAINED
+typedef struct { size_t id[2], size[2]; } Item;
+#define ITEM Item item,
+#define get_global_id(axis) item.id[axis]
+#define get_global_size(axis) item.size[axis]
+#define kernel static __attribute__((noinline))
+#else
+#define ITEM
+#define kernel LAUNCHED
 #endif
 
 #define WIDE(name) JOIN(name, LANES)

@@ -4,6 +4,8 @@
 // has no x86 registers to name. But its back end is LLVM too, and a function whose symbol is the name of an
 // LLVM intrinsic becomes that instruction.
 
+#define ticks_a_ms() 3000000  // of the time-stamp counter, roughly
+
 #if defined(X86) && !defined(__SPIR__)
 
 #define DEFINE_INSTRUCTION(type, name, mnemonic)                         \
@@ -29,6 +31,9 @@ INLINE floats load_halves(global const ushort *from) {
     __asm__("vcvtph2ps %1, %0" : "=v"(result) : "m"(*(global const WIDE(ushort) *)from));
     return result;
 }
+
+INLINE void pause_core() { __builtin_ia32_pause(); }
+INLINE ulong clock_ticks() { return __builtin_ia32_rdtsc(); }
 
 #if defined(VNNI_EVEX) || defined(VNNI_VEX)
 INLINE ints add_dot_products(ints sum, uints codes, ints quad) {
@@ -83,6 +88,9 @@ INLINE uint8 add_ints(uint8 a, uint8 b) { return a + b; }
     AS(uint8, __builtin_shufflevector(AS(bytes32, a), AS(bytes32, b), ZIP_4(at), ZIP_4(at + 4), ZIP_4(at + 16), ZIP_4(at + 20)))
 INLINE uint8 zip_first_bytes(uint8 a, uint8 b) { return ZIP(a, b, 0); }
 INLINE uint8 zip_last_bytes(uint8 a, uint8 b) { return ZIP(a, b, 8); }
+
+void pause_core(void) __asm__("llvm.x86.sse2.pause");
+ulong clock_ticks(void) __asm__("llvm.x86.rdtsc");
 
 // vload_half would be a call into the driver's library.
 INLINE floats load_halves(global const ushort *from) {
