@@ -87,7 +87,6 @@ INLINE float4 whole_weights(global const Group *group, int lane, int quad) {
 #define BYTE(group, index, column, byte) ((global uchar *)(group)->words[index]) \
     [(byte) * TILE + ((column) & 4) * 4 + ((column) & 16) / 2 + ((column) & 3) * 2 + ((column) & 8) / 8]
 #define BYTES_APART 1
-#define COLUMN(place) ((place) / 16 * 4 + (place) / 8 % 2 * 16 + (place) % 8 / 2 + (place) % 2 * 8)
 
 INLINE void put_word(global Group *group, int index, int column, uint planes) {
     UNROLL for (int byte = 0; byte < 4; byte++) BYTE(group, index, column, byte) = planes >> 8 * byte;
@@ -102,7 +101,6 @@ INLINE uint get_word(global const Group *group, int index, int column) {
 #else
 
 #define BYTES_APART 0
-#define COLUMN(place) (place)
 
 INLINE void put_word(global Group *group, int index, int column, uint planes) { group->words[index][column] = planes; }
 INLINE uint get_word(global const Group *group, int index, int column) { return group->words[index][column]; }

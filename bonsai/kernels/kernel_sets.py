@@ -111,7 +111,7 @@ _X86_SETS = (
         lanes=8,
         row_group=4,
         vectors=2,
-        macros=("X86", "VNNI_VEX"),
+        macros=("X86", "VNNI_VEX", "SHUFFLES"),
         cpu_flags=_AVX2 | {"avx_vnni"},
     ),
     SimdSet(

@@ -12,7 +12,16 @@ from bonsai.kernels.runtime import Runtime
 from bonsai.opencl.kernel import Argument, BoundKernel, Dispatch
 
 # These two must agree with chain.cl.
-_KERNELS = ("norm", "quantize", "gather_outputs", "matmul", "matmul_floats", "convolve", "recur", "gate_heads")
+_KERNELS = (
+    "norm",
+    "quantize",
+    "gather_outputs",
+    "matmul",
+    "matmul_floats",
+    "convolve",
+    "recur",
+    "gate_heads",
+)
 _LINK = np.dtype(
     [
         ("arguments", np.uint64),
@@ -58,7 +67,9 @@ class Chains:
         # PoCL would compile the kernel a second time for an offset of 0, so the first link is not used.
         links = np.zeros(1 + len(dispatches), _LINK)
         buffer = self._runtime.borrow(links, writable=True)
-        chains = {tiles: self._runtime.bind(each, "chain", (buffer,)) for tiles, each in self._programs.items()}
+        chains = {
+            tiles: self._runtime.bind(each, "chain", (buffer,)) for tiles, each in self._programs.items()
+        }
         workers = self._runtime.device.handle.max_compute_units
         joined = []
         first = 1

@@ -80,7 +80,9 @@ class Product:
         self.by_rows = runtime.bind(by_rows, "matmul", arguments)
         if least_band != NO_BANDS:
             constants = tiles.constants | {"BAND": BAND, "MOST_TILES": _MOST_BAND_TILES}
-            by_bands = simd_program(runtime, kernels, tables, "tiles", "products", "matmul_bands", **constants)
+            by_bands = simd_program(
+                runtime, kernels, tables, "tiles", "products", "matmul_bands", **constants
+            )
             self._by_bands = runtime.bind(by_bands, "matmul_bands", arguments)
 
     def dispatches(self, rows: int) -> Iterator[Dispatch]:
@@ -122,7 +124,8 @@ def _items_a_band(tiles: int, bands: int, cores: int) -> int:
 @cache
 def least_band(device: Device, kernels: SimdSet, tables: bool, tiles: TileFormat) -> int:
     """The fewest rows for which a band is quicker. A band takes the same time however few rows it has."""
-    if not device.is_cpu or tiles.bits == 8:
+    looks_up = tables and tiles.bits == 1  # which is quicker still, and rounds in another way
+    if not device.is_cpu or tiles.bits == 8 or looks_up:
         return NO_BANDS
     if kernels.least_band:
         return kernels.least_band

@@ -1,7 +1,7 @@
 // The input of a matrix product: a row of floats, rotated if the matrix is, then quantized to 8 bits.
 
-// With TABLES, rows also carry look-up tables for 1-bit products, of one of two kinds.
-#ifdef VBMI
+// With TABLES, rows also carry look-up tables for 1-bit products, of one of two kinds: x86's are in byte_tables.cl.
+#ifdef X86
 #define BYTE_TABLES TABLES
 #else
 #define BYTE_TABLES 0
@@ -15,11 +15,11 @@ typedef struct {
     float scale;
     int minus_sum;  // corrects for the weights' codes being unsigned
 #if BYTE_TABLES
-    // By the nibble of a byte, and then the byte of a word.
-    int multipliers[2];
+    int multipliers[4];  // bytes, in the order that the product wants
     // These two are for a whole span, and only its first block has them.
     float table_scale;
-    int minus_offsets;  // corrects for the entries being unsigned
+    int minus_offsets;  // corrects for the entries being unsigned, if they are
+    // By the nibble of a byte, and then the byte of a word.
     char16 tables[2][4] __attribute__((aligned(64)));
 #elif EXACT_TABLES
     int minus_size;  // minus the sum of the absolute values
@@ -69,7 +69,7 @@ INLINE float largest_size(global const float *values, const int count) {
 }
 
 #if EXACT_TABLES
-// Look-up tables for 1-bit products. A nibble of weights meets four inputs, and has a table of 16 entries.
+// Arm's look-up tables for 1-bit products. A nibble of weights meets four inputs, and has a table of 16 entries.
 // An entry is the sum of |input| over those inputs whose sign agrees with their weight's. So a block's dot
 // product is twice the sum of its eight entries, minus the sum of |input| over all 32.
 // Entries reach 508. Each is split at bit 4 into a low and a high part, so that eight parts add up in a byte.

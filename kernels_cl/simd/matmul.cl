@@ -1,9 +1,9 @@
 // A tiled matrix times quantized rows. Each output is summed in one order, whatever rows share the step:
-// an exact integer sum for each block, blocks in order within a group, then groups in order.
+// an exact integer sum for each scale of the inputs, those in order within a group, then groups in order.
 // `add_products` comes from tile_products.cl, tile_shuffles.cl or tile_permutes.cl.
 
 // Tables are several times the size of the inputs, so they are read in slabs that serve several tiles.
-// Byte tables are read so quickly that a slab should fit the L1 cache; for the others, L2 will do.
+// Byte tables are read so quickly that a slab should fit the L1 cache; for Arm's, L2 will do.
 #define SLAB_GROUPS (BYTE_TABLES ? 24 : 96)  // over all the rows
 
 // A work-item owns up to ITEM_TILES tiles. The grid's second dimension divides the groups of rows.

@@ -51,11 +51,11 @@ INLINE short8 pick(const short8 *table, ulong bytes, const int byte) {
 #endif
 }
 
-// The block's sum for the `i`th of eight outputs. `i` is a place in memory, which COLUMN maps to an output.
+// The block's sum for the `i`th of eight outputs.
 INLINE short8 block_sum(const Tables tables, const ulong bytes[BLOCK_BYTES], const int i) {
     short8 sum = 0;
     UNROLL for (int byte = 0; byte < BLOCK_BYTES; byte++)
-        sum += BYTES_APART ? pick(tables[byte], bytes[byte], i) : pick(tables[byte], bytes[byte / 4 * 4 + i / 2], i % 2 * 4 + byte % 4);
+        sum += pick(tables[byte], bytes[byte / 4 * 4 + i / 2], i % 2 * 4 + byte % 4);
     return sum;
 }
 
@@ -67,15 +67,15 @@ INLINE void add_band_block(global const Group *group, int block, const bool firs
     if (last) UNROLL for (int v = 0; v < TILE_VECTORS; v++) weight_scales[v] = load_halves(group->scales + v * LANES);
     global const ulong *words = (global const ulong *)group->words[block * BITS];
     _Pragma("nounroll") for (size_t eight = 0; eight < TILE / 8; eight++, scaled += 8, totals += 8) {
-        const float *own_scales = (const float *)weight_scales + COLUMN(8 * eight);
+        const float *own_scales = (const float *)weight_scales + 8 * eight;
         ulong bytes[BLOCK_BYTES];
-        UNROLL for (int i = 0; i < BLOCK_BYTES; i++) bytes[i] = words[BYTES_APART ? 4 * i + eight : i / 4 * 16 + 4 * eight + i % 4];
+        UNROLL for (int i = 0; i < BLOCK_BYTES; i++) bytes[i] = words[i / 4 * 16 + 4 * eight + i % 4];
         UNROLL for (int i = 0; i < 8; i++) {
             int4 pairs = as_int4(block_sum(tables, bytes, i));
             UNROLL for (int odd = 0; odd < 2; odd++) {
                 float4 sum = convert_float4(odd ? pairs & ~0xffff : pairs << 16);
                 sum = fma(sum, scales.rows[odd], first ? (float4)0.0f : scaled[i].rows[odd]);
-                if (last) totals[i].rows[odd] = fma(sum, (float4)own_scales[COLUMN(i)], totals[i].rows[odd]);
+                if (last) totals[i].rows[odd] = fma(sum, (float4)own_scales[i], totals[i].rows[odd]);
                 else scaled[i].rows[odd] = sum;
             }
         }
@@ -91,7 +91,7 @@ kernel void matmul_bands(PRODUCT_PARAMETERS) {
     Tables tables __attribute__((aligned(64)));
     Sums scaled[MOST_TILES][TILE] __attribute__((aligned(64))), totals[MOST_TILES][TILE] __attribute__((aligned(64)));
     for (int tile = 0; tile < own; tile++)
-        for (int place = 0; place < TILE; place++) totals[tile][place] = (Sums){{(float4)0.0f, (float4)0.0f}};
+        for (int column = 0; column < TILE; column++) totals[tile][column] = (Sums){{(float4)0.0f, (float4)0.0f}};
     // Two loops, as a branch on `index % 4` compiles to a 2-bit integer, which Oclgrind gets wrong.
     for (int along = 0; along < groups; along++) _Pragma("nounroll") for (int block = 0; block < GROUP / BLOCK; block++) {
         int index = along * (GROUP / BLOCK) + block;
@@ -114,8 +114,8 @@ kernel void matmul_bands(PRODUCT_PARAMETERS) {
     for (int tile = 0; tile < own; tile++)
         for (int r = 0; r < min(BAND, all_rows - row); r++) {
             floats outputs[TILE_VECTORS];
-            UNROLL for (int place = 0; place < TILE; place++)
-                ((float *)outputs)[COLUMN(place)] = ((float *)&totals[tile][place].rows[r % 2])[r / 2];
+            UNROLL for (int column = 0; column < TILE; column++)
+                ((float *)outputs)[column] = ((float *)&totals[tile][column].rows[r % 2])[r / 2];
             store(outputs, mode, out + (size_t)(row + r) * out_stride + out_column, first + tile);
         }
 }

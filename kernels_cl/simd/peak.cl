@@ -12,8 +12,10 @@ kernel void multiply_bytes(int rounds, global ints *sink) {
     EACH_CHAIN sums[c] = sum_start(0);
     for (int i = 0; i < rounds; i++) EACH_CHAIN {
         FORGET(codes);
-#if BYTE_TABLES
+#if BYTE_TABLES && defined(VBMI)
         sums[c] = sum_add(sums[c], permute_bytes(as_uint16(quad), codes), quad);
+#elif BYTE_TABLES
+        sums[c] = sum_add(sums[c], zip_first_bytes(shuffle_bytes(as_uint8(quad), codes), codes), quad);
 #else
         sums[c] = sum_add(sums[c], codes, quad);
 #endif

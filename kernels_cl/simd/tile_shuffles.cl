@@ -1,50 +1,54 @@
-// A 1-bit tile times rows on AVX2, with no multiplying: a byte shuffle looks up the dot product of four
-// weights with their inputs, for all 32 outputs at once. The sums and their order are those of tile_products.cl.
+// A 1-bit tile times rows on AVX2. A byte shuffle looks up one nibble of all 32 outputs' weights in a row's table
+// (byte_tables.cl). The entries of a byte's two nibbles are zipped, multiplied by their tables' multipliers and added.
+// A group of weights meets one span of inputs, so its sum stays an exact short, and is scaled once.
 
+#define EACH_ROW UNROLL for (int r = 0; r < ROW_GROUP; r++) if (r < rows)
 #define EACH_VECTOR UNROLL for (int v = 0; v < TILE_VECTORS; v++)
 
-INLINE void widen(uints zipped, short minus_size, ints products[2]) {
-    uints pairs = add_shorts(byte_products(zipped, 0x20022002), as_uint8((short16)minus_size));
-    products[0] = as_ints(short_products(pairs, 1));
-    products[1] = as_ints(pairs) >> 16;
+INLINE uints look_up(global const char16 *table, uints nibbles) {
+    return shuffle_bytes(as_uint4(*table).s01230123, nibbles);
 }
 
-INLINE void add_block(const uints nibbles[8], global const Block *block, floats scaled[TILE_VECTORS]) {
-    uints sums[2];
-    UNROLL for (int i = 0; i < 8; i++) {
-        UNROLL for (int part = 0; part < 2; part++) {
-            uints found = shuffle_bytes(block->tables[i % 2][part][i / 2].s01230123, nibbles[i]);
-            sums[part] = i ? add_bytes(sums[part], found) : found;
-        }
-    }
-    ints products[TILE_VECTORS];
-    widen(zip_first_bytes(sums[0], sums[1]), block->minus_size, products);
-    widen(zip_last_bytes(sums[0], sums[1]), block->minus_size, products + 2);
-    EACH_VECTOR scaled[v] = fma(to_floats(products[v]), (floats)block->scale, scaled[v]);
+INLINE void add_byte(uints low_nibbles, uints high_nibbles, global const Block *block, const int byte, uints sums[2]) {
+    uints low = look_up(&block->tables[0][byte], low_nibbles);
+    uints high = look_up(&block->tables[1][byte], high_nibbles);
+    uints multipliers = (uint)block->multipliers[byte];
+    sums[0] = add_shorts(sums[0], byte_products(multipliers, zip_first_bytes(low, high)));
+    sums[1] = add_shorts(sums[1], byte_products(multipliers, zip_last_bytes(low, high)));
 }
 
-INLINE void multiply(global const Group *group, int groups, global const Block *blocks, int rows,
+// The even or the odd shorts.
+INLINE floats widen(uints shorts, const int odd) {
+    return to_floats(odd ? as_ints(shorts) >> 16 : as_ints(short_products(shorts, 1)));
+}
+
+// `rows` is a constant at each call, so the loops unroll into registers and each nibble serves all the rows.
+INLINE void multiply(global const Group *group, int groups, global const Block *blocks, const int rows,
                      floats totals[ROW_GROUP][TILE_VECTORS]) {
     for (; groups; groups--, group++) {
-        floats scaled[ROW_GROUP][TILE_VECTORS];
-        for (int r = 0; r < rows; r++) EACH_VECTOR scaled[r][v] = 0.0f;
+        uints sums[ROW_GROUP][2];
+        global const Block *first = blocks;
+        EACH_ROW sums[r][0] = sums[r][1] = 0;
+        fetch_ahead(group->scales, 1);
+        global const uints *bytes = (global const uints *)group->words;
         _Pragma("nounroll") for (int block = 0; block < GROUP / BLOCK; block++) {
-            global const uints *bytes = (global const uints *)group->words[block];
-            fetch_ahead(bytes, 3);
-            uints nibbles[8];
-            UNROLL for (int i = 0; i < 8; i++) nibbles[i] = bytes[i / 2] >> 4 * (i % 2) & 0x0f0f0f0fu;
-            _Pragma("nounroll") for (int r = 0; r < rows; r++) add_block(nibbles, blocks++, scaled[r]);
+            fetch_ahead(bytes, 2);
+            UNROLL for (int byte = 0; byte < 4; byte++) {
+                uints low_nibbles = bytes[byte] & 0x0f0f0f0fu, high_nibbles = bytes[byte] >> 4 & 0x0f0f0f0fu;
+                EACH_ROW add_byte(low_nibbles, high_nibbles, blocks + r, byte, sums[r]);
+            }
+            blocks += rows;
+            bytes += 4;
         }
         EACH_VECTOR {
             floats scale = load_halves(group->scales + v * LANES);
-            for (int r = 0; r < rows; r++) totals[r][v] = fma(scaled[r][v], scale, totals[r][v]);
+            EACH_ROW totals[r][v] = fma(widen(sums[r][v / 2], v % 2) * first[r].table_scale, scale, totals[r][v]);
         }
     }
 }
 
 INLINE void add_products(global const Group *tile, int groups, global const Block *blocks, int rows,
                          floats totals[ROW_GROUP][TILE_VECTORS]) {
-    // With `rows` a constant, a single row's sums stay in registers.
-    if (rows == 1) multiply(tile, groups, blocks, 1, totals);
-    else multiply(tile, groups, blocks, rows, totals);
+    UNROLL for (int count = 1; count <= ROW_GROUP; count++)
+        if (count == rows) multiply(tile, groups, blocks, count, totals);
 }

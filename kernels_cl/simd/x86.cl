@@ -21,8 +21,7 @@ DEFINE_INSTRUCTION(uint8, zip_last_bytes, "vpunpckhbw")
 DEFINE_INSTRUCTION(uint8, byte_products, "vpmaddubsw")
 DEFINE_INSTRUCTION(uint8, short_products, "vpmaddwd")
 // Given plain additions, the compiler gathers all the terms first, and runs out of registers.
-// The sums must not overflow: those of bytes as unsigned, and the others as signed.
-DEFINE_INSTRUCTION(uint8, add_bytes, "vpaddb")
+// The sums must not overflow as signed numbers.
 DEFINE_INSTRUCTION(uint8, add_shorts, "vpaddw")
 DEFINE_INSTRUCTION(uint8, add_ints, "vpaddd")
 
@@ -78,7 +77,6 @@ DEFINE_INTRINSIC(uint8, shuffle_bytes, bytes32, bytes32, "x86.avx2.pshuf.b")
 DEFINE_INTRINSIC(uint8, byte_products, short16, bytes32, "x86.avx2.pmadd.ub.sw")
 DEFINE_INTRINSIC(uint8, short_products, int8, short16, "x86.avx2.pmadd.wd")
 // Saturating additions cost the same as plain ones, and the compiler may not reorder them.
-DEFINE_INTRINSIC(uint8, add_bytes, bytes32, bytes32, "uadd.sat.v32i8")
 DEFINE_INTRINSIC(uint8, add_shorts, short16, short16, "sadd.sat.v16i16")
 INLINE uint8 add_ints(uint8 a, uint8 b) { return a + b; }
 

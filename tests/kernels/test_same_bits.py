@@ -14,6 +14,7 @@ from tests.runner.support import (
     DEVICE,
     EACH_SET,
     all_logits,
+    has_byte_tables,
     read_in_chunks,
     shared_runner,
 )
@@ -76,7 +77,7 @@ def test_looking_sums_up_is_as_exact_as_multiplying(model_of, case):
             looked_up, multiplied = (
                 all_logits(Runner([Runtime(DEVICE, each)], model, plan), prompt) for each in sets
             )
-            if "VBMI" in kernels.macros:  # its tables are rounded from the floats
+            if has_byte_tables(kernels, model):  # they are rounded from the floats
                 truth = Reference(model).logprobs(prompt)
                 errors = [np.linalg.norm(log_softmax(each) - truth) for each in (looked_up, multiplied)]
                 assert errors[0] < errors[1]

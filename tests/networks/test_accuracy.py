@@ -10,7 +10,7 @@ import pytest
 
 from bonsai.runner.checks.reference import Reference, log_softmax, unpack
 from bonsai.weights.open import open_model
-from tests.runner.support import EACH_SET, all_logits, runner_of, shared_runner
+from tests.runner.support import EACH_SET, all_logits, has_byte_tables, runner_of, shared_runner
 from tools.record_llamacpp import CASES, FIXTURES
 
 LLAMACPP = np.load(FIXTURES / "llamacpp.npz")
@@ -115,10 +115,7 @@ def test_every_packing_gives_the_same_bits(kernels, packings, fields, model_of):
     expected = all_logits(shared_runner(first.path, kernels), PROMPT[:40])
     for model in others:
         assert np.array_equal(unpack(model.tensors["output.weight"]), unpack(first.tensors["output.weight"]))
-    if (
-        packings[0] == "Q1_0"
-        and "VBMI" in shared_runner(first.path, kernels).stages[0].runtime.kernels.macros
-    ):
+    if has_byte_tables(shared_runner(first.path, kernels).stages[0].runtime.kernels, first):
         # Only 1-bit weights get byte tables, which round in a way of their own.
         one_bit, expected = expected, all_logits(runner_of(others.pop(0), kernels), PROMPT[:40])
         assert rms(log_softmax(one_bit) - log_softmax(expected)) < 0.03

@@ -60,3 +60,7 @@ def all_logits(runner, tokens):
         for chunk in [tokens[start : start + size]]
     ]
     return np.concatenate([runner.step([span]) for span in spans])
+
+
+def has_byte_tables(kernels, model):
+    return "X86" in kernels.macros and kernels.has_tables(model)

@@ -27,7 +27,7 @@ def measure_peak(device: Device, kernels: KernelSet, model: Model) -> Peak | Non
     """The best of several short passes. Its kernel needs an x86 set, and PoCL's inline assembly."""
     if not isinstance(kernels, SimdSet) or "X86" not in kernels.macros or not is_pocl_cpu(device.handle):
         return None
-    return _measure(device, kernels, "VBMI" in kernels.macros and kernels.has_tables(model))
+    return _measure(device, kernels, kernels.has_tables(model))
 
 
 @cache
