@@ -80,22 +80,38 @@ INLINE float4 whole_weights(global const Group *group, int lane, int quad) {
 
 #else
 
-#if defined(SHUFFLES) && BITS == 1
+#if defined(SHUFFLES) && BITS <= SHUFFLES
 
+// SHUFFLES is the most bits of weights whose products are looked up by byte shuffles.
 // A byte shuffle has one table for a whole vector, so the like bytes of all the columns' words lie together.
 // Their order is the one that tile_shuffles.cl and arm_tables.cl undo as they widen their sums.
 #define BYTE(group, index, column, byte) ((global uchar *)(group)->words[index]) \
     [(byte) * TILE + ((column) & 4) * 4 + ((column) & 16) / 2 + ((column) & 3) * 2 + ((column) & 8) / 8]
 #define BYTES_APART 1
 
+// A ternary weight is the mean of two 1-bit weights: 1 is (+, +), 0 is (+, -), and -1 is (-, -).
+// A byte's four weights have their first signs in its low nibble, and their second signs in its high one.
+INLINE uint even_bits_to_nibbles(uint bits) {
+    bits &= 0x55555555u;
+    bits = (bits | bits >> 1) & 0x33333333u;
+    return (bits | bits >> 2) & 0x0f0f0f0fu;
+}
+
+INLINE uint nibbles_to_even_bits(uint bits) {
+    bits &= 0x0f0f0f0fu;
+    bits = (bits | bits << 2) & 0x33333333u;
+    return (bits | bits << 1) & 0x55555555u;
+}
+
 INLINE void put_word(global Group *group, int index, int column, uint planes) {
+    if (BITS == 2) planes = even_bits_to_nibbles(planes | planes >> 1) | even_bits_to_nibbles(planes >> 1) << 4;
     UNROLL for (int byte = 0; byte < 4; byte++) BYTE(group, index, column, byte) = planes >> 8 * byte;
 }
 
 INLINE uint get_word(global const Group *group, int index, int column) {
     uint planes = 0;
     UNROLL for (int byte = 0; byte < 4; byte++) planes |= (uint)BYTE(group, index, column, byte) << 8 * byte;
-    return planes;
+    return BITS == 2 ? nibbles_to_even_bits(planes) + nibbles_to_even_bits(planes >> 4) : planes;
 }
 
 #else

@@ -42,7 +42,7 @@ def declare_scratch(kernels: KernelSet, model: Model, capacity: Capacity, input_
             "partials": partial_bytes * gpu_attention.partial_places(capacity.rows, capacity.states),
         }
     scratch = {
-        "blocks": blocks_bytes(capacity.rows, input_width, tables=kernels.has_tables(model)),
+        "blocks": blocks_bytes(capacity.rows, input_width, tables=kernels.table_bits(model) > 0),
         "partials": partial_bytes * simd.partial_places(capacity.rows, capacity.states),
         "rotated": 4 * capacity.rows * input_width,  # a GPU rotates in local memory instead
     }

@@ -6,14 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from bonsai.errors import BonsaiError
-from bonsai.kernels.layout import BAND
+from bonsai.kernels.layout import BAND, TileFormat
 from bonsai.machine.cpu import cpu_flags
 from bonsai.opencl import pocl
 from bonsai.opencl.discovery import MATRIX_EXTENSION, Device
 from bonsai.weights.model import Model
-from bonsai.weights.tensor import Q1_0
 
-NO_BANDS = BAND + 1
+_LOOKED_UP_BITS = {"VBMI": 1, "SHUFFLES=1": 1, "SHUFFLES=2": 2}  # by the macro that selects such products
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class SimdSet:
     macros: tuple[str, ...] = ()
     # Left out of the repr, which keys kept results, because a set's order differs between processes.
     cpu_flags: frozenset[str] = field(default=frozenset(), repr=False)
-    least_band: int | None = NO_BANDS  # the fewest rows that go as a band on a CPU; None to measure it
+    has_bands: bool = False  # whether on a CPU its low-bit products take rows as a vector's lanes
 
     @property
     def label(self) -> str:
@@ -36,12 +35,16 @@ class SimdSet:
     @property
     def row_unit(self) -> int:
         """Steps of a multiple of this waste nothing."""
-        return self.row_group if self.least_band == NO_BANDS else BAND
+        return BAND if self.has_bands else self.row_group
 
-    def has_tables(self, model: Model) -> bool:
-        """Whether its rows carry tables, for 1-bit products to look their sums up in."""
-        looks_up = "VBMI" in self.macros or "SHUFFLES" in self.macros
-        return looks_up and any(each.packing == Q1_0 for each in model.tensors.values())
+    def looks_up(self, tiles: TileFormat) -> bool:
+        """Whether products with such weights look their sums up in tables, instead of multiplying."""
+        return tiles.bits <= max((_LOOKED_UP_BITS.get(macro, 0) for macro in self.macros), default=0)
+
+    def table_bits(self, model: Model) -> int:
+        """The most bits of the model's weights that need tables beside their inputs, or 0 if none do."""
+        formats = {TileFormat.of(each.packing) for each in model.tensors.values()}
+        return max((tiles.bits for tiles in formats if self.looks_up(tiles)), default=0)
 
 
 @dataclass(frozen=True)
@@ -111,7 +114,7 @@ _X86_SETS = (
         lanes=8,
         row_group=4,
         vectors=2,
-        macros=("X86", "VNNI_VEX", "SHUFFLES"),
+        macros=("X86", "VNNI_VEX", "SHUFFLES=1"),
         cpu_flags=_AVX2 | {"avx_vnni"},
     ),
     SimdSet(
@@ -119,17 +122,21 @@ _X86_SETS = (
         lanes=8,
         row_group=4,
         vectors=2,
-        macros=("X86", "AVX2", "SHUFFLES"),
+        macros=("X86", "AVX2", "SHUFFLES=2"),
         cpu_flags=_AVX2 | {"bmi2"},
-        least_band=None,
     ),
 )
 _SDOT = SimdSet(
-    name="sdot", lanes=8, row_group=8, vectors=1, macros=("ARM", "SHUFFLES"), cpu_flags=frozenset({"asimddp"})
+    name="sdot",
+    lanes=8,
+    row_group=8,
+    vectors=1,
+    macros=("ARM", "SHUFFLES=1"),
+    cpu_flags=frozenset({"asimddp"}),
 )
 _ARM_SETS = (replace(_SDOT, name="i8mm", cpu_flags=_SDOT.cpu_flags | {"i8mm"}), _SDOT)
 _NATIVE_SETS = _ARM_SETS if platform.machine().lower() in ("aarch64", "arm64") else _X86_SETS
-PLAIN = SimdSet(name="plain", lanes=8, row_group=2, vectors=1, least_band=1)
+PLAIN = SimdSet(name="plain", lanes=8, row_group=2, vectors=1, has_bands=True)
 
 XMX16 = GpuSet(
     name="xmx16",

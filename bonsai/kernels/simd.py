@@ -9,11 +9,12 @@ from bonsai.kernels.layout import FLOAT_OUTPUTS, TileFormat, divide_up
 from bonsai.kernels.operations import Arguments, Counts, Launch
 from bonsai.kernels.runtime import Runtime
 from bonsai.kernels.simd_chain import Chains
-from bonsai.kernels.simd_products import Product, least_band, product_parts, simd_program
+from bonsai.kernels.simd_products import Product, product_parts, simd_program
 from bonsai.opencl.kernel import Argument, Dispatch
 from bonsai.weights.model import Model
 
 _SPLITS = 4  # parts in which attention reduces a context
+_LEAST_PART = 512  # columns of a row that are worth another core's while
 
 _Grid = Callable[[Counts], tuple[int, int]]
 
@@ -32,7 +33,7 @@ class SimdOperations:
         self._runtime = runtime
         self._kernels = kernels
         self._shape = model.shape
-        self._tables = kernels.has_tables(model)
+        self._table_bits = kernels.table_bits(model)
         self._state_columns = 4 * kernels.lanes  # of a DeltaNet head, for one work-item
         self._attention_rows = 8 if runtime.device.is_cpu else 1  # for one work-item
         # `plain` keeps to portable OpenCL, which chains are not.
@@ -43,20 +44,20 @@ class SimdOperations:
         return self._bind(program, "embed", arguments, grid=_each_row)
 
     def rowwise(self, kernel: str, width: int, arguments: Arguments) -> Launch:
-        return self._bind(self._program("norm"), kernel, arguments, grid=_each_row)
+        grid = _each_row if kernel == "gather_outputs" else self._parts_of_rows(width)
+        return self._bind(self._program("norm"), kernel, arguments, grid=grid)
 
     def product(self, tiles: TileFormat, outputs: int, rotation: int, arguments: Arguments) -> Launch:
         product = Product(
             self._runtime,
             self._kernels,
-            tables=self._tables,
+            table_bits=self._table_bits,
             tiles=tiles,
             outputs=outputs,
             arguments=arguments,
-            least_band=least_band(self._runtime.device, self._kernels, self._tables, tiles),
         )
         if self._chains:
-            self._chains.allow(product.by_rows, tiles)
+            self._chains.allow(product.kernel, tiles)
         return lambda counts: product.dispatches(counts.rows)
 
     def float_product(self, outputs: int, arguments: Arguments) -> Launch:
@@ -73,7 +74,8 @@ class SimdOperations:
         return self._bind(self._deltanet(), "recur", arguments, grid=lambda counts: (items, counts.spans))
 
     def gate_heads(self, arguments: Arguments) -> Launch:
-        return self._bind(self._deltanet(), "gate_heads", arguments, grid=_each_row)
+        grid = self._parts_of_rows(self._shape.recurrent.value_width)
+        return self._bind(self._deltanet(), "gate_heads", arguments, grid=grid)
 
     def store_kv(self, arguments: Arguments) -> Launch:
         heads = self._shape.attention.kv_heads
@@ -95,6 +97,12 @@ class SimdOperations:
     def join(self, dispatches: list[Dispatch], rows: int) -> list[Dispatch]:
         return self._chains.join(dispatches, rows) if self._chains else dispatches
 
+    def _parts_of_rows(self, width: int) -> _Grid:
+        """Few rows are divided, so that every core has work."""
+        cores = self._runtime.device.handle.max_compute_units
+        most_parts = divide_up(width, _LEAST_PART)
+        return lambda counts: (counts.rows, min(divide_up(cores, max(counts.rows, 1)), most_parts))
+
     def _bind(self, program: cl.Program, name: str, arguments: Arguments, grid: _Grid) -> Launch:
         kernel = self._runtime.bind(program, name, arguments)
         if self._chains:
@@ -102,10 +110,10 @@ class SimdOperations:
         return lambda counts: [kernel.over_items(*grid(counts))]
 
     def _program(self, *files: str, **constants: int) -> cl.Program:
-        return simd_program(self._runtime, self._kernels, self._tables, *files, **constants)
+        return simd_program(self._runtime, self._kernels, self._table_bits, *files, **constants)
 
     def _chain(self, tiles: TileFormat) -> cl.Program:
-        files, constants = product_parts(self._kernels, self._tables, tiles)
+        files, constants = product_parts(self._kernels, tiles)
         files += "norm", "matmul_floats"
         if self._shape.deltanet:
             files.append("deltanet")

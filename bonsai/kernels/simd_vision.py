@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import pyopencl as cl
 
-from bonsai.kernels.kernel_sets import NO_BANDS, SimdSet
-from bonsai.kernels.layout import BAND, BYTE_TILES, FLOAT_OUTPUTS, TILE, divide_up
+from bonsai.kernels.kernel_sets import SimdSet
+from bonsai.kernels.layout import BYTE_TILES, FLOAT_OUTPUTS, TILE, divide_up
 from bonsai.kernels.operations import NO_ROTATION, Arguments, Counts, Launch
 from bonsai.kernels.runtime import Runtime
 from bonsai.kernels.simd_products import Product, simd_program
@@ -38,19 +38,18 @@ class SimdVisionOperations:
         product = Product(
             self._runtime,
             self._kernels,
-            tables=False,
+            table_bits=0,
             tiles=BYTE_TILES,
             outputs=outputs,
             arguments=arguments,
-            least_band=NO_BANDS,
         )
         if "AVX2" not in self._kernels.macros:
             return lambda counts: product.dispatches(counts.rows)
 
         tiles = outputs // TILE
-        constants = BYTE_TILES.constants | {"BAND": BAND, "ITEM_TILES": _PAIR_TILES, "ITEM_ROWS": _PAIR_ROWS}
+        constants = BYTE_TILES.constants | {"ITEM_TILES": _PAIR_TILES, "ITEM_ROWS": _PAIR_ROWS}
         program = self._program("tiles", "products", "matmul_pairs", **constants)
-        by_pairs = self._runtime.bind(program, "matmul_pairs", (*arguments, tiles, NO_BANDS))
+        by_pairs = self._runtime.bind(program, "matmul_pairs", (*arguments, tiles))
 
         def launch(counts: Counts) -> Iterable[Dispatch]:
             if counts.rows < _LEAST_PAIR_ROWS:
@@ -83,7 +82,7 @@ class SimdVisionOperations:
         return lambda counts: [kernel.over_items(counts.rows, items)]
 
     def _program(self, *files: str, **constants: int) -> cl.Program:
-        return simd_program(self._runtime, self._kernels, False, *files, **constants)
+        return simd_program(self._runtime, self._kernels, 0, *files, **constants)
 
     def _attention(self) -> cl.Program:
         return self._program(

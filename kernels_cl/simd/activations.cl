@@ -1,6 +1,7 @@
 // The input of a matrix product: a row of floats, rotated if the matrix is, then quantized to 8 bits.
 
-// With TABLES, rows also carry look-up tables for 1-bit products, of one of two kinds: x86's are in byte_tables.cl.
+// Rows may also carry look-up tables, of one of two kinds: x86's are in byte_tables.cl.
+// TABLES is the most bits of the weights that use them, or 0.
 #ifdef X86
 #define BYTE_TABLES TABLES
 #else
@@ -16,9 +17,8 @@ typedef struct {
     int minus_sum;  // corrects for the weights' codes being unsigned
 #if BYTE_TABLES
     int multipliers[4];  // bytes, in the order that the product wants
-    // These two are for a whole span, and only its first block has them.
-    float table_scale;
-    int minus_offsets;  // corrects for the entries being unsigned, if they are
+    float table_scale;  // the same throughout a span
+    int minus_offsets;  // in a span's first block: corrects for its entries being unsigned, if they are
     // By the nibble of a byte, and then the byte of a word.
     char16 tables[2][4] __attribute__((aligned(64)));
 #elif EXACT_TABLES

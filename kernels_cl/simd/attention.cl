@@ -213,5 +213,5 @@ kernel void merge_heads(global const Step *step, global const Partial *partials,
         global const float *gate = projected + index * stride + head * query_step + HEAD;
         for (int i = 0; query_step > HEAD && i < HEAD; i += LANES) AT(to + i) *= sigmoid(AT(gate + i));
     }
-    feed(merged, heads * HEAD, FEED_ARGUMENTS);
+    feed(merged, OWN_PART(heads * HEAD), FEED_ARGUMENTS);
 }

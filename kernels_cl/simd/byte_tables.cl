@@ -1,6 +1,6 @@
-// Look-up tables for 1-bit products with one byte an entry, for tile_permutes.cl and tile_shuffles.cl.
+// Look-up tables for 1-bit and ternary products with one byte an entry, for tile_permutes.cl and tile_shuffles.cl.
 //
-// A nibble of weights meets four inputs, and so has 16 possible dot products. They are computed from the
+// A nibble of 1-bit weights meets four inputs, and so has 16 possible dot products. They are computed from the
 // inputs' floats, and each is then rounded once, to 8 bits. That is mostly closer than rounding every input
 // first, and half the size of the exact sum of rounded inputs.
 //
@@ -34,9 +34,9 @@ INLINE float4 largest_entries(global const float *values, int nibble) {
 #define LARGEST_MULTIPLIER 127
 
 // The size of entry that gets the largest multiplier: that of the span's largest table.
-INLINE float span_size(global const float *values) {
+INLINE float span_size(global const float *values, int count) {
     int4 sizes = 0;  // compared as integers, a NaN is the largest, and so reaches the logits
-    for (int nibble = 0; nibble < SPAN / 16; nibble++) {
+    for (int nibble = 0; nibble < count / 16; nibble++) {
         int4 size = as_int4(largest_entries(values, nibble)) & 0x7fffffff;
         sizes = LARGER(size, sizes);
     }
@@ -44,66 +44,80 @@ INLINE float span_size(global const float *values) {
     return as_float(LARGER(two.x, two.y));
 }
 
-INLINE void put_multipliers(const int4 multipliers[2], global Block *block) {
-    UNROLL for (int nibble = 0; nibble < 2; nibble++)
-        block->multipliers[nibble] = as_int(__builtin_convertvector(multipliers[nibble], char4));
+// For each nibble, the multipliers of a word's four bytes.
+INLINE void put_multipliers(int8 multipliers, global Block *block) {
+    int2 words = as_int2(__builtin_convertvector(multipliers, char8));
+    UNROLL for (int nibble = 0; nibble < 2; nibble++) block->multipliers[nibble] = words[nibble];
 }
 
 #else
 
 // The entries are signed and the multipliers unsigned. A span's sum has 16 bits, so its 32 multipliers may add up
-// to 32767 / LARGEST_ENTRY, which is 260. They share this much by their tables' sizes, and each is rounded up.
+// to 32767 / LARGEST_ENTRY, or half that if ternary weights use each twice. They share this by their tables' sizes,
+// less room for each to be rounded up.
 #define ZERO_ENTRY 0
-#define LARGEST_MULTIPLIER 227
+#define LARGEST_MULTIPLIER (32767 / LARGEST_ENTRY / TABLES - SPAN / 4 - 1)
 
 // The size of entry that gets the largest multiplier: that of all the span's tables together.
-INLINE float span_size(global const float *values) {
+INLINE float span_size(global const float *values, int count) {
     float4 sizes = 0.0f;
-    for (int nibble = 0; nibble < SPAN / 16; nibble++) sizes += largest_entries(values, nibble);
+    for (int nibble = 0; nibble < count / 16; nibble++) sizes += largest_entries(values, nibble);
     return (sizes.x + sizes.z) + (sizes.y + sizes.w);
 }
 
 // For each byte of weights, its two nibbles' multipliers, twice.
-INLINE void put_multipliers(const int4 multipliers[2], global Block *block) {
-    int4 pairs = multipliers[0] | multipliers[1] << 8;
+INLINE void put_multipliers(int8 multipliers, global Block *block) {
+    int4 pairs = multipliers.lo | multipliers.hi << 8;
     UNROLL for (int byte = 0; byte < 4; byte++) block->multipliers[byte] = pairs[byte] | pairs[byte] << 16;
 }
 
 #endif
 
-// Returns the multipliers of the block's tables, added up in pairs.
-INLINE int4 fill_byte_tables(global const float *values, float to_multiplier, global Block *block) {
-    const int16 nibbles = (int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
-    int4 multipliers[2];
-    UNROLL for (int nibble = 0; nibble < 2; nibble++) {
-        // Rounded up, so that the entries fit.
-        int4 wanted = __builtin_convertvector(largest_entries(values, nibble) * to_multiplier, int4) + 1;
-        multipliers[nibble] = wanted > LARGEST_MULTIPLIER ? (int4)LARGEST_MULTIPLIER : wanted;
-
-        float4 to_entry = LARGEST_ENTRY * to_multiplier / convert_float4(multipliers[nibble]);
-        float4 inputs[4];
-        UNROLL for (int bit = 0; bit < 4; bit++) inputs[bit] = nibble_inputs(values, nibble, bit) * to_entry;
-        UNROLL for (int byte = 0; byte < 4; byte++) {
-            float16 entries = 0.0f;
-            UNROLL for (int bit = 0; bit < 4; bit++) {
-                float16 weights = convert_float16(2 * (nibbles >> bit & 1) - 1);
-                entries = fma(weights, (float16)inputs[bit][byte], entries);
-            }
-            block->tables[nibble][byte] = __builtin_convertvector(as_int16(entries + (ROUNDER + ZERO_ENTRY)), char16);
-        }
-    }
-    put_multipliers(multipliers, block);
-    return multipliers[0] + multipliers[1];
+// Four entries of eight tables, whose nibbles differ in their low two bits, as the bytes of words.
+INLINE uint8 four_entries(const float8 low_sums[4], float8 third, float8 fourth) {
+    uint8 words = 0;
+    UNROLL for (int i = 0; i < 4; i++) words += as_uint8(low_sums[i] + third + fourth + (ROUNDER + 128)) << 8 * i;
+    // ROUNDER's bits begin at bit 22, so those of the last two entries were shifted out.
+    words -= as_uint(ROUNDER) + (as_uint(ROUNDER) << 8);
+    return ZERO_ENTRY ? words : words ^ 0x80808080u;
 }
 
-// A row's blocks are `stride` apart.
-INLINE void fill_span_tables(global const float *values, global Block *blocks, int stride) {
-    float size = span_size(values);
+// A vector's lanes are the block's eight tables. Returns their multipliers, added up in pairs.
+INLINE int4 fill_byte_tables(global const float *values, float to_multiplier, global Block *block) {
+    float8 sizes = (float8)(largest_entries(values, 0), largest_entries(values, 1));
+    int8 multipliers = __builtin_convertvector(sizes * to_multiplier, int8) + 1;  // rounded up, so that the entries fit
+    multipliers = multipliers > LARGEST_MULTIPLIER ? (int8)LARGEST_MULTIPLIER : multipliers;
+    put_multipliers(multipliers, block);
+
+    float8 to_entry = LARGEST_ENTRY * to_multiplier / convert_float8(multipliers);
+    float8 x[4];
+    UNROLL for (int bit = 0; bit < 4; bit++)
+        x[bit] = (float8)(nibble_inputs(values, 0, bit), nibble_inputs(values, 1, bit)) * to_entry;
+    const float8 low_sums[4] = {-x[0] - x[1], x[0] - x[1], x[1] - x[0], x[0] + x[1]};
+    uint8 a = four_entries(low_sums, -x[2], -x[3]), b = four_entries(low_sums, x[2], -x[3]);
+    uint8 c = four_entries(low_sums, -x[2], x[3]), d = four_entries(low_sums, x[2], x[3]);
+
+    // Transposes them, so that a table's four words lie together.
+    uint16 ab = (uint16)(a, b), cd = (uint16)(c, d);
+    uint16 firsts = (uint16)(ab.s08194c5d, cd.s08194c5d), lasts = (uint16)(ab.s2a3b6e7f, cd.s2a3b6e7f);
+    const uint8 by_byte[4] = {firsts.s018945cd, firsts.s23ab67ef, lasts.s018945cd, lasts.s23ab67ef};
+    UNROLL for (int byte = 0; byte < 4; byte++) {
+        block->tables[0][byte] = as_char16(by_byte[byte].lo);
+        block->tables[1][byte] = as_char16(by_byte[byte].hi);
+    }
+    return multipliers.lo + multipliers.hi;
+}
+
+// A row's blocks are `stride` apart. Its last span may have a `count` below SPAN.
+INLINE void fill_span_tables(global const float *values, int count, global Block *blocks, int stride) {
+    float size = span_size(values, count);
     float to_multiplier = size > 1e-30f ? LARGEST_MULTIPLIER / size : 0.0f;
 
     int4 sums = 0;
-    for (int i = 0; i < SPAN / BLOCK; i++) sums += fill_byte_tables(values + i * BLOCK, to_multiplier, blocks + i * stride);
-    blocks->table_scale = size / (LARGEST_ENTRY * LARGEST_MULTIPLIER);
+    for (int i = 0; i < count / BLOCK; i++) {
+        sums += fill_byte_tables(values + i * BLOCK, to_multiplier, blocks + i * stride);
+        blocks[i * stride].table_scale = size / (LARGEST_ENTRY * LARGEST_MULTIPLIER);
+    }
     blocks->minus_offsets = -ZERO_ENTRY * (sums.x + sums.y + sums.z + sums.w);
 }
 

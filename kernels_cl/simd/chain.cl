@@ -32,7 +32,7 @@ INLINE void run_item(int kernel_index, Item item, global const Argument *argumen
     case NORM: norm(item, P(0), I(1), P(2), F(3), P(4), FED(5)); break;
     case QUANTIZE: quantize(item, P(0), I(1), FED(2)); break;
     case GATHER_OUTPUTS: gather_outputs(item, P(0), P(1), I(2), P(3)); break;
-    case MATMUL: matmul(item, P(0), I(1), P(2), I(3), P(4), I(5), P(6), I(7), I(8), I(9), I(10)); break;
+    case MATMUL: matmul(item, P(0), I(1), P(2), I(3), P(4), I(5), P(6), I(7), I(8), I(9)); break;
     case MATMUL_FLOATS: matmul_floats(item, P(0), P(1), I(2), P(3), P(4), I(5), I(6)); break;
 #ifdef TAPS
     case CONVOLVE: convolve(item, P(0), P(1), I(2), P(3), P(4), I(5), F(6), P(7)); break;

@@ -86,13 +86,16 @@ kernel void gate_heads(ITEM global const float *recalled, int heads, global cons
                        int groups, global float *gated, FEED_PARAMETERS) {
     size_t row = get_global_id(0);
     gated += row * heads * HEAD;
-    for (int head = 0; head < heads; head++) {
+    Part part = OWN_PART(heads * HEAD);
+    for (int place = part.start / HEAD; place * HEAD < part.end; place++) {
+        int head = place % (heads / groups) * groups + place / (heads / groups);
         global const float *values = recalled + (row * heads + head) * HEAD;
         global const float *gate = projected + row * stride + gate_column + head * HEAD;
-        global float *to = gated + (head % groups * (heads / groups) + head / groups) * HEAD;
+        global float *to = gated + place * HEAD;
         float factor = inverse_rms(values, HEAD, epsilon);
-        for (int i = 0; i < HEAD; i += LANES)
+        // A part may begin or end within a head.
+        for (int i = max(part.start - place * HEAD, 0); i < min(part.end - place * HEAD, HEAD); i += LANES)
             AT(to + i) = AT(values + i) * factor * AT(weights + i) * silu(AT(gate + i));
     }
-    feed(gated, heads * HEAD, FEED_ARGUMENTS);
+    feed(gated, part, FEED_ARGUMENTS);
 }

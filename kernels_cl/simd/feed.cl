@@ -1,22 +1,35 @@
 // What a kernel does with a result that is the next product's input.
+// Such a kernel's grid is the rows, and the parts of a row that the host wants for several cores.
 
-// The last arguments of each kernel whose result is a product's input. A `rotation` of 0 means none.
+// Its last arguments. A `rotation` of 0 means none.
 #define FEED_PARAMETERS \
     int rotation, global const float *signs, global float *rotated, global Block *blocks
-#define FEED_ARGUMENTS get_global_id(0), get_global_size(0), rotation, signs, rotated, blocks
 
-// Rotates and quantizes one row. Kernels that call it run one work-item for each row.
-INLINE void feed(global const float *values, int width, int row, int rows, FEED_PARAMETERS) {
+// A work-item's columns of one row.
+typedef struct { int row, rows, width, start, end; } Part;
+
+// A part is whole rotations, and whole spans of byte_tables.cl.
+INLINE Part part_of_row(int row, int rows, int part, int parts, int width, int rotation) {
+    int unit = max(rotation, 128), units = (width + unit - 1) / unit;
+    return (Part){row, rows, width, part * units / parts * unit, min((part + 1) * units / parts * unit, width)};
+}
+#define OWN_PART(width) \
+    part_of_row(get_global_id(0), get_global_size(0), get_global_id(1), get_global_size(1), width, rotation)
+#define FEED_ARGUMENTS rotation, signs, rotated, blocks
+
+// Rotates and quantizes a part of the row `values`.
+INLINE void feed(global const float *values, Part part, FEED_PARAMETERS) {
     if (rotation) {
-        rotated += (size_t)row * width;
-        for (int i = 0; i < width; i += LANES) AT(rotated + i) = AT(values + i) * AT(signs + i);
-        hadamard(rotated, width, rotation);
+        rotated += (size_t)part.row * part.width;
+        for (int i = part.start; i < part.end; i += LANES) AT(rotated + i) = AT(values + i) * AT(signs + i);
+        hadamard(rotated + part.start, part.end - part.start, rotation);
         values = rotated;
     }
-    blocks += first_block(row, width);
-    int stride = rows_in_group(row, rows);
-    for (int i = 0; i < width / BLOCK; i++) quantize_block(values + i * BLOCK, blocks + i * stride);
+    blocks += first_block(part.row, part.width);
+    int stride = rows_in_group(part.row, part.rows);
+    for (int at = part.start; at < part.end; at += BLOCK) quantize_block(values + at, blocks + at / BLOCK * stride);
 #if BYTE_TABLES
-    for (int at = 0; at + SPAN <= width; at += SPAN) fill_span_tables(values + at, blocks + at / BLOCK * stride, stride);
+    for (int at = part.start; at < part.end; at += SPAN)
+        fill_span_tables(values + at, min(SPAN, part.end - at), blocks + at / BLOCK * stride, stride);
 #endif
 }

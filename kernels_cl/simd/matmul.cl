@@ -12,8 +12,7 @@ kernel void matmul(ITEM PRODUCT_PARAMETERS) {
     int own = (get_global_id(0) + 1) * all_tiles / get_global_size(0) - first;
     int all_rows = outputs_only ? step->outputs : step->rows;
     int groups = width / GROUP;
-    for (int row = banded_rows(all_rows, least_band) + get_global_id(1) * ROW_GROUP; row < all_rows;
-         row += get_global_size(1) * ROW_GROUP) {
+    for (int row = get_global_id(1) * ROW_GROUP; row < all_rows; row += get_global_size(1) * ROW_GROUP) {
         int rows = rows_in_group(row, all_rows);
         int slab = ITEM_TILES > 1 && rows > 1 ? SLAB_GROUPS / rows : groups;
         floats totals[ITEM_TILES][ROW_GROUP][TILE_VECTORS];

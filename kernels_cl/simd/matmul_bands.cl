@@ -1,6 +1,6 @@
 // Tiles of 1-bit or 2-bit weights times a band of eight rows, with no multiplying. A vector's lanes are the rows:
 // each byte of weights indexes a table that holds its partial dot product with all eight rows. The sums and
-// their order are those of matmul.cl. The host defines MOST_TILES.
+// their order are those of matmul.cl. The host defines BAND and MOST_TILES.
 
 #define BLOCK_BYTES (4 * BITS)  // of one output's weights
 // No ternary byte is above 0xaa, and tables 4 KB apart would crowd the same sets of the L1 cache.
@@ -41,14 +41,7 @@ INLINE void fill_band_tables(global const Block *const rows[BAND], Tables tables
 }
 
 INLINE short8 pick(const short8 *table, ulong bytes, const int byte) {
-#if defined(X86) && !defined(__SPIR__)
-    // One instruction fewer than the compiler finds.
-    ulong offset;
-    __asm__("rorx %2, %1, %0\n and $0xff0, %k0" : "=r"(offset) : "r"(bytes), "i"((8 * byte + 60) % 64));
-    return *(const short8 *)((const char *)table + offset);
-#else
     return table[bytes >> 8 * byte & 0xff];
-#endif
 }
 
 // The block's sum for the `i`th of eight outputs.

@@ -1,16 +1,17 @@
-// Kernels between the products, one work-item for each row.
+// Kernels between the products. feed.cl says how their work is divided.
 
 kernel void norm(ITEM global const float *residual, int width, global const float *weights,
                  float epsilon, global float *normed, FEED_PARAMETERS) {
     residual += get_global_id(0) * width;
     normed += get_global_id(0) * width;
     float factor = inverse_rms(residual, width, epsilon);
-    for (int i = 0; i < width; i += LANES) AT(normed + i) = AT(residual + i) * factor * AT(weights + i);
-    feed(normed, width, FEED_ARGUMENTS);
+    Part part = OWN_PART(width);
+    for (int i = part.start; i < part.end; i += LANES) AT(normed + i) = AT(residual + i) * factor * AT(weights + i);
+    feed(normed, part, FEED_ARGUMENTS);
 }
 
 kernel void quantize(ITEM global const float *values, int width, FEED_PARAMETERS) {
-    feed(values + get_global_id(0) * width, width, FEED_ARGUMENTS);
+    feed(values + get_global_id(0) * width, OWN_PART(width), FEED_ARGUMENTS);
 }
 
 // After the last layer's attention, only the rows that want logits matter.

@@ -1,14 +1,9 @@
-// What the two product kernels share. The host defines BAND.
+// What the two product kernels share.
 
 #define PRODUCT_PARAMETERS                                                                       \
     global const Step *step, int outputs_only, global const Group *tiles, int width,             \
         global const Block *blocks, int mode, global float *out, int out_column, int out_stride, \
-        int all_tiles, int least_band
-
-// matmul_bands.cl takes a step's first rows, and matmul.cl the rest, if they are fewer than `least_band`.
-INLINE int banded_rows(int rows, int least_band) {
-    return least_band > BAND ? 0 : rows % BAND < least_band ? rows - rows % BAND : rows;
-}
+        int all_tiles
 
 INLINE void store(const floats totals[TILE_VECTORS], int mode, global float *row, size_t tile) {
     if (mode == SWIGLU) {

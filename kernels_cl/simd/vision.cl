@@ -24,7 +24,7 @@ kernel void layer_norm(global const Step *step, global float *residual, int widt
     for (int i = 0; i < width; i += LANES) AT(normed + i) = AT(residual + i) - mean;
     float factor = inverse_rms(normed, width, epsilon);
     for (int i = 0; i < width; i += LANES) AT(normed + i) = fma(AT(normed + i) * factor, AT(weights + i), AT(bias + i));
-    feed(normed, width, FEED_ARGUMENTS);
+    feed(normed, OWN_PART(width), FEED_ARGUMENTS);
 }
 
 kernel void gelu(global float *values, int width, global const float *bias, FEED_PARAMETERS) {
@@ -33,7 +33,7 @@ kernel void gelu(global float *values, int width, global const float *bias, FEED
         floats x = AT(values + i) + AT(bias + i);
         AT(values + i) = x * sigmoid(GELU_GATE(x));
     }
-    feed(values, width, FEED_ARGUMENTS);
+    feed(values, OWN_PART(width), FEED_ARGUMENTS);
 }
 
 kernel void add_bias(global float *values, int width, global const float *bias) {

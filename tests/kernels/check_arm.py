@@ -1,19 +1,11 @@
 """For `python -m tools.check_arm`, which emulates a CPU. TEST_KERNELS names the set that it must get."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
-from bonsai.kernels.kernel_sets import NO_BANDS, candidates
-from bonsai.kernels.layout import blocks_bytes
-from bonsai.kernels.operations import NO_ROTATION
-from bonsai.kernels.runtime import Runtime
-from bonsai.kernels.simd_products import Product, simd_program
-from bonsai.networks.matrices import TiledMatrix, WeightLoader
-from bonsai.runner.checks.probe import _RandomTensor
-from bonsai.runner.checks.reference import unpack
+from bonsai.kernels.kernel_sets import candidates
 from bonsai.weights.tensor import Q1_0, Q2_0_G128, Q8_0
+from tests.kernels.support import random_product
 from tests.runner.support import DEVICE, RUNNABLE_SETS
 
 pytestmark = pytest.mark.each_set
@@ -39,50 +31,12 @@ def inputs_that_quantize_exactly(weights):
     return (blocks * scales).reshape(ROWS, WIDTH).astype(np.float32)
 
 
-def product_of(runtime, matrix, inputs):
-    rows, tables = len(inputs), matrix.format.bits == 1
-    blocks = runtime.allocate(blocks_bytes(rows, WIDTH, tables=tables))
-    norm = simd_program(runtime, KERNELS, tables, "norm")
-    values = runtime.upload(inputs)
-    quantize = runtime.bind(norm, "quantize", (values, WIDTH, *NO_ROTATION, blocks))
-
-    header = runtime.upload(np.array([rows, rows, 0, 0], np.int32))
-    results = np.full((rows, OUTPUTS), np.nan, np.float32)
-    target = runtime.upload(results)
-    only_outputs, store_mode, first_column = 0, 0, 0
-    product = Product(
-        runtime,
-        KERNELS,
-        tables=tables,
-        tiles=matrix.format,
-        outputs=OUTPUTS,
-        arguments=(
-            header,
-            only_outputs,
-            matrix.buffer,
-            WIDTH,
-            blocks,
-            store_mode,
-            target,
-            first_column,
-            OUTPUTS,
-        ),
-        least_band=NO_BANDS,
-    )
-    runtime.launch([quantize.over_items(rows, 1), *product.dispatches(rows)])
-    runtime.read(target, results).wait()
-    return results
-
-
 @pytest.mark.parametrize("packing", [Q1_0, Q2_0_G128, Q8_0], ids=lambda packing: packing.name)
 def test_products_match_numpy_with_the_same_bits_for_any_number_of_rows(packing):
-    tensor = _RandomTensor("output.weight", Path(), 0, (OUTPUTS, WIDTH), packing)
-    runtime = Runtime(DEVICE, KERNELS)
-    matrix = WeightLoader(runtime).matrix(TiledMatrix((tensor,)))
-    weights = unpack(tensor).astype(np.float64)
+    product_of, weights = random_product(KERNELS, packing, OUTPUTS, WIDTH)
     inputs = inputs_that_quantize_exactly(weights)
 
-    together = product_of(runtime, matrix, inputs)
+    together = product_of(inputs)
     np.testing.assert_allclose(together, inputs @ weights.T, rtol=1e-6, atol=1e-5)
     for rows in range(1, ROWS):
-        assert np.array_equal(product_of(runtime, matrix, inputs[:rows]), together[:rows]), rows
+        assert np.array_equal(product_of(inputs[:rows]), together[:rows]), rows

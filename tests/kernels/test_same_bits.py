@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from bonsai.batch import Span
-from bonsai.kernels.kernel_sets import NO_BANDS, SimdSet, candidates
+from bonsai.kernels.kernel_sets import PLAIN, SimdSet, candidates
 from bonsai.kernels.layout import PAGE
 from bonsai.kernels.runtime import Runtime
 from bonsai.runner.checks.reference import Reference, log_softmax
@@ -64,16 +64,15 @@ def test_beside_other_sequences_on_used_slots_and_scattered_pages(alone):
             assert np.array_equal(logits, expected[index][positions[index] - 1])
 
 
-@pytest.mark.parametrize("case", ["binary", "binary-outliers"])
+@pytest.mark.parametrize("case", ["binary", "binary-outliers", "ternary-outliers"])
 def test_looking_sums_up_is_as_exact_as_multiplying(model_of, case):
     """It also runs `vnni512` as CPUs without VBMI get it."""
     model = model_of(CASES[case])
     prompt = PROMPTS[0][:17]
     for kernels, obstacle in candidates(DEVICE, "auto"):
-        if not obstacle and isinstance(kernels, SimdSet) and kernels.has_tables(model):
-            by_rows = replace(kernels, least_band=NO_BANDS)
+        if not obstacle and isinstance(kernels, SimdSet) and kernels.table_bits(model):
             plan = shared_runner(model.path).plan
-            sets = by_rows, replace(by_rows, macros=kernels.macros[:-1])
+            sets = kernels, replace(kernels, macros=kernels.macros[:-1])
             looked_up, multiplied = (
                 all_logits(Runner([Runtime(DEVICE, each)], model, plan), prompt) for each in sets
             )
@@ -87,18 +86,11 @@ def test_looking_sums_up_is_as_exact_as_multiplying(model_of, case):
 
 @pytest.mark.parametrize("case", ["binary-outliers", "rotated"])
 def test_bands_give_the_bits_of_single_rows(model_of, case):
-    """Whatever this CPU's timing would choose. The sizes leave short bands, and rows too few for one."""
+    """The sizes leave short bands."""
     model = model_of(CASES[case])
     plan = shared_runner(model.path).plan
-    for kernels, obstacle in candidates(DEVICE, "auto"):
-        if not obstacle and isinstance(kernels, SimdSet) and kernels.least_band != NO_BANDS:
-            by_rows, *banded = (
-                read_in_chunks(
-                    Runner([Runtime(DEVICE, replace(kernels, least_band=least))], model, plan),
-                    PROMPTS[0],
-                    [1, 4, 5, 8, 12, 13, 27],
-                )
-                for least in (NO_BANDS, 1, 5)
-            )
-            for each in banded:
-                np.testing.assert_equal(each, by_rows)
+    banded, by_rows = (
+        read_in_chunks(Runner([Runtime(DEVICE, kernels)], model, plan), PROMPTS[0], [1, 4, 5, 8, 12, 13, 27])
+        for kernels in (PLAIN, replace(PLAIN, has_bands=False))
+    )
+    np.testing.assert_equal(banded, by_rows)

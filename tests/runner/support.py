@@ -63,4 +63,4 @@ def all_logits(runner, tokens):
 
 
 def has_byte_tables(kernels, model):
-    return "X86" in kernels.macros and kernels.has_tables(model)
+    return "X86" in kernels.macros and kernels.table_bits(model) > 0

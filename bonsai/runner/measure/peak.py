@@ -27,13 +27,13 @@ def measure_peak(device: Device, kernels: KernelSet, model: Model) -> Peak | Non
     """The best of several short passes. Its kernel needs an x86 set, and PoCL's inline assembly."""
     if not isinstance(kernels, SimdSet) or "X86" not in kernels.macros or not is_pocl_cpu(device.handle):
         return None
-    return _measure(device, kernels, kernels.has_tables(model))
+    return _measure(device, kernels, kernels.table_bits(model))
 
 
 @cache
-def _measure(device: Device, kernels: SimdSet, byte_tables: bool) -> Peak:
+def _measure(device: Device, kernels: SimdSet, table_bits: int) -> Peak:
     runtime = Runtime(device, kernels)
-    program = simd_program(runtime, kernels, byte_tables, "sums", "peak", BITS=2, CHAINS=_CHAINS)
+    program = simd_program(runtime, kernels, table_bits, "sums", "peak", BITS=2, CHAINS=_CHAINS)
     items = _ITEMS_A_CORE * device.handle.max_compute_units
     sink = runtime.allocate(4 * kernels.lanes * items)
     lanes_a_pass = items * _ROUNDS * _CHAINS * kernels.lanes
@@ -43,8 +43,8 @@ def _measure(device: Device, kernels: SimdSet, byte_tables: bool) -> Peak:
         best_ms = min(runtime.time_each([dispatch] * _PASSES))
         return 1000 * lanes_a_pass / best_ms
 
-    # A lane takes four bytes at once. Each is one weight, or a table's entry for four of them.
-    weights_a_lane = 16 if byte_tables else 4
+    # A lane takes four bytes at once. Each is one weight, or a table's entry for four bits of weights.
+    weights_a_lane = 16 // table_bits if table_bits else 4
     return Peak(
         of_bytes=weights_a_lane * lanes_a_second("multiply_bytes"),
         of_floats=lanes_a_second("multiply_floats"),
