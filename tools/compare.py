@@ -3,6 +3,7 @@
 python -m tools.compare path/to/llama-server slice.gguf
 python -m tools.compare path/to/llama-server full.gguf --cases rates --prompt-tokens 48 --reply-tokens 17
 python -m tools.compare path/to/llama-server full.gguf --cases start
+python -m tools.compare path/to/ik/llama-server full.gguf --ik --cases rates --prompt-tokens 48
 """
 
 import argparse
@@ -134,6 +135,13 @@ def _bench_prefill(given: Namespace) -> float:
     return float(orjson.loads(report.stdout)["prefill_tokens_per_second"])
 
 
+def _peer_command(given: Namespace) -> list[object]:
+    command = [given.llama_server, "--model", given.peer_model or given.model, "--threads", cores()]
+    command += "--parallel", 8, "--ctx-size", _CONTEXT, "--cache-ram", _CHECKPOINT_MIB
+    # ik_llama.cpp has no pooled KV. Its fastest products need the weights repacked at load.
+    return [*command, "-rtr" if given.ik else "--kv-unified"]
+
+
 def _arguments() -> Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -141,6 +149,7 @@ def _arguments() -> Namespace:
     parser.add_argument("llama_server", type=Path)
     parser.add_argument("model", help="BONSAI_* variables set the rest of our side")
     parser.add_argument("--peer-model", help="if llama-server needs another file")
+    parser.add_argument("--ik", action="store_true", help="the peer is ik_llama.cpp's llama-server")
     parser.add_argument("--cases", nargs="+", choices=[*CASES, _START], default=list(CASES))
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--prompt-tokens", type=int, default=1536, help="for rates and overtaking")
@@ -156,16 +165,7 @@ def main() -> None:
     os.environ["BONSAI_CHECKPOINT_HOST"] = f"{_CHECKPOINT_MIB}MiB"
     os.environ["BONSAI_CACHE_DEVICE"] = str(_CONTEXT // PAGE * page_bytes(open_model(given.model).shape))
     os.environ.setdefault("BONSAI_MAX_DRAFT", "0")
-    peer = [
-        given.llama_server,
-        "--model",
-        given.peer_model or given.model,
-        "--threads",
-        cores(),
-        "--parallel",
-        8,
-    ]
-    peer += "--kv-unified", "--ctx-size", _CONTEXT, "--cache-ram", _CHECKPOINT_MIB
+    peer = _peer_command(given)
     bonsai: list[object] = [*BONSAI, "serve", "--model", given.model]
     if _START in given.cases:
         with running_server(bonsai):  # the first start, which llama-server has no need of

@@ -81,17 +81,8 @@ def random_product(kernels, packing, outputs, width):
         results = np.full((rows, outputs), np.nan, np.float32)
         target = runtime.upload(results)
         only_outputs, store_mode, first_column = 0, 0, 0
-        arguments = (
-            header,
-            only_outputs,
-            matrix.buffer,
-            width,
-            blocks,
-            store_mode,
-            target,
-            first_column,
-            outputs,
-        )
+        sources = header, only_outputs, matrix.buffer, width, blocks
+        arguments = *sources, store_mode, target, first_column, outputs
         product = Product(
             runtime, kernels, table_bits=table_bits, tiles=matrix.format, outputs=outputs, arguments=arguments
         )

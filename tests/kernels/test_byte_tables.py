@@ -37,7 +37,7 @@ def test_looking_up_errs_no_more_than_multiplying(product, matrix, outlier):
 
 
 def test_the_largest_sums_do_not_overflow(product):
-    """Row n agrees in sign with every weight of output n, or with none. Some have one huge input in a span."""
+    """Row n agrees in sign with every weight of output n, or with none. Some have huge inputs."""
     product_of, weights = product
     rows = np.arange(OUTPUTS)
     random = np.random.default_rng(1)
