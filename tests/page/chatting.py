@@ -123,6 +123,28 @@ def edit(page, index, text):
     page.keyboard.press("Enter")
 
 
+def file(name, data, media_type=""):
+    return {"name": name, "mimeType": media_type, "buffer": data}
+
+
+def attach(page, *files):
+    with page.expect_file_chooser() as chooser:
+        press(page, "Attach")
+    chooser.value.set_files(files)
+
+
+def expect_attached(page, names):
+    expect(page.locator("#attached .attachment span")).to_have_text(names)
+
+
+def chat_of(*messages, **fields):
+    return {"messages": list(messages), **fields}
+
+
+def file_of(*chats, version=2):
+    return {"format": "bonsai-chats", "version": version, "chats": list(chats)}
+
+
 def exported(page):
     with page.expect_download() as download:
         press(page, "Export all")
@@ -132,6 +154,4 @@ def exported(page):
 def import_file(page, content):
     """`content` is the file's bytes, or a value to write as JSON."""
     data = content if isinstance(content, bytes) else json.dumps(content).encode()
-    page.set_input_files(
-        "#import-file", {"name": "chats.json", "mimeType": "application/json", "buffer": data}
-    )
+    page.set_input_files("#import-file", file("chats.json", data, "application/json"))

@@ -12,9 +12,14 @@ from tests.page.chatting import (
     TOO_LARGE_TO_STORE,
     act_on,
     answers,
+    attach,
+    chat_of,
     converse,
     edit,
+    expect_attached,
     exported,
+    file,
+    file_of,
     import_file,
     limit_storage,
     open_tab,
@@ -45,14 +50,6 @@ def page(new_tab, server):
     page = open_tab(new_tab, server.url)
     set_settings(page, temperature=0)
     return page
-
-
-def file_of(*chats, version=2):
-    return {"format": "bonsai-chats", "version": version, "chats": list(chats)}
-
-
-def chat_of(*messages, **fields):
-    return {"messages": list(messages), **fields}
 
 
 def test_a_new_name_reaches_the_other_tab_and_outlives_its_next_message(page, new_tab, server):
@@ -95,10 +92,8 @@ def test_search_finds_every_word_in_any_version_and_opens_the_message(page):
 
 
 def test_an_export_comes_back_whole_and_importing_it_again_adds_nothing(page, new_tab, server):
-    with page.expect_file_chooser() as chooser:
-        press(page, "Attach")
-    chooser.value.set_files({"name": "notes.txt", "mimeType": "text/plain", "buffer": b"Elm"})
-    expect(page.locator("#attached")).to_contain_text("notes.txt")
+    attach(page, file("notes.txt", b"Elm"))
+    expect_attached(page, ["notes.txt"])
     converse(page, "First")
     press(page, "Retry")
     expect(page.locator(".versions:visible")).to_contain_text("2 / 2")

@@ -11,9 +11,12 @@ from tests.page.chatting import (
     TOO_LARGE_TO_STORE,
     act_on,
     answers,
+    attach,
     converse,
     edit,
+    expect_attached,
     exported,
+    file,
     hold_after,
     limit_storage,
     open_tab,
@@ -171,10 +174,8 @@ def test_drafts_edits_and_half_a_reply_outlive_a_reload(page, new_tab, server):
     expect(answers(page).last).to_have_text("One tree")
     page.get_by_role("button", name="Edit").first.click()
     page.get_by_label("Edit the message").fill("Half edited")
-    with page.expect_file_chooser() as chooser:
-        press(page, "Attach")
-    chooser.value.set_files({"name": "notes.txt", "mimeType": "text/plain", "buffer": b"Elm"})
-    expect(page.locator("#attached")).to_contain_text("notes.txt")
+    attach(page, file("notes.txt", b"Elm"))
+    expect_attached(page, ["notes.txt"])
     other.fill("#draft", "Theirs")
     page.fill("#draft", "Ours")
     reload(page)
@@ -246,6 +247,22 @@ def test_a_full_store_says_so_and_saves_the_rest_once_there_is_room(new_tab, ser
     expect(page.locator("#unsaved")).to_be_hidden()
     reload(page)
     assert [message["content"] for message in exported(page)["chats"][0]["messages"]] == wanted
+
+
+def test_a_draft_that_a_full_store_refused_is_still_there_after_another_chat(new_tab, server):
+    limit_storage(new_tab(), server.url)
+    page = open_tab(new_tab, server.url)
+    converse(page, "Old")
+    press(page, "New chat")
+    page.fill("#draft", "Typed")
+    attach(page, file("large.txt", TOO_LARGE_TO_STORE.encode()))
+    expect(page.locator("#notice")).to_contain_text("storage is full")
+    press(page, "Old")
+    expect(questions(page)).to_have_text(["Old"])
+    expect_attached(page, [])
+    press(page, "New chat")
+    expect(page.locator("#draft")).to_have_value("Typed")
+    expect_attached(page, ["large.txt"])
 
 
 def test_a_browser_with_no_storage_can_still_chat_and_says_so(new_tab, server):

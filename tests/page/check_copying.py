@@ -1,11 +1,10 @@
 """Copying and selecting in a reply while it streams."""
 
-import json
-
 import pytest
 from playwright.sync_api import expect
 
-from tests.page.support import PageServer, ask, visit
+from tests.page.chatting import answers, hold_after, open_tab, release
+from tests.page.support import PageServer, ask
 
 # Not localhost, so the browser treats the page as one on plain HTTP from another machine.
 OTHER_MACHINE = "bonsai.test"
@@ -31,31 +30,15 @@ def server(standin, tmp_path_factory):
         yield server
 
 
-def hold_tokens(page):
-    """Holds back the server's frames from the first token on. Returns a function that lets one through."""
-    held = []
+def ask_and_hold_in_the_code(page):
+    hold_after(page, 1)
+    ask(page, "How?")
+    expect(page.locator("li code")).to_have_text("echo $a * <b>")
 
-    def connect(socket):
-        def pass_or_hold(frame):
-            kind = json.loads(frame)["type"]
-            if kind in ("token", "done"):
-                held.append(lambda: socket.send(frame))
-            else:
-                socket.send(frame)
 
-        socket.connect_to_server().on_message(pass_or_hold)
-
-    def release_until(text):
-        for _ in range(1200):
-            if text in page.locator("#messages").inner_text():
-                return
-            if held:
-                held.pop(0)()
-            page.wait_for_timeout(50)
-        pytest.fail(f"{text!r} never came")
-
-    page.route_web_socket("**/ws", connect)
-    return release_until
+def release_the_rest(page):
+    release(page)
+    expect(answers(page)).to_contain_text("Then rest.")
 
 
 def pasted(page):
@@ -65,28 +48,24 @@ def pasted(page):
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", OTHER_MACHINE])
-def test_a_click_on_copy_in_a_list_counts_though_text_arrives_during_it(page, server, host):
-    release_until = hold_tokens(page)
-    visit(page, server.url.replace("127.0.0.1", host))
+def test_a_click_on_copy_in_a_list_counts_though_text_arrives_during_it(new_tab, server, host):
+    page = open_tab(new_tab, server.url.replace("127.0.0.1", host))
     assert page.evaluate("isSecureContext") == (host != OTHER_MACHINE)
-    ask(page, "How?")
-    release_until("echo")
+    ask_and_hold_in_the_code(page)
     button = page.locator("li code-block button")
     button.hover()
     page.mouse.down()
-    release_until("Then")
+    release_the_rest(page)
     page.mouse.up()
     expect(button).to_be_focused()
     assert pasted(page) == "echo $a * <b>\nls ~"
 
 
-def test_a_selection_in_a_growing_block_stays(page, server):
-    release_until = hold_tokens(page)
-    visit(page, server.url)
-    ask(page, "How?")
-    release_until("echo")
+def test_a_selection_in_a_growing_block_stays(new_tab, server):
+    page = open_tab(new_tab, server.url)
+    ask_and_hold_in_the_code(page)
     page.locator("li .hljs-built_in").first.dblclick()
-    release_until("rest.")
+    release_the_rest(page)
     expect(page.locator("li .hljs-built_in")).to_have_text(["echo", "ls"])
     page.keyboard.press("ControlOrMeta+c")
     assert pasted(page) == "echo"

@@ -184,7 +184,7 @@ def test_maths_and_colours_are_loaded_only_when_needed(page):
     expect(reply.locator("pre")).to_have_text(["def f(): return '<b>'", "def"])
     assert loaded() == {"highlight"}
 
-    reply = show(page, r"$a$ \(\vec b\) $$c$$ \[5% d\] \begin{align}e&=f\end{align} $\unknown{g}$")
+    reply = show(page, r"$a$ \(\vec b\) $$\pmb c$$ \[5% d\] \begin{align}e&=f\end{align} $\unknown{g}$")
     expect(reply.locator(".katex-html")).to_have_text(
         [re.compile(each) for each in ["a", "b", "c", "5%d", "e.*=f"]]
     )

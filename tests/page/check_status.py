@@ -1,18 +1,23 @@
-"""What the page says of a server that is killed, frozen, draining or locked, and of its models."""
+"""What the page says of a server that is not ready or not well, and of its models."""
 
 import re
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.page.live_support import OPEN_LANES, load_test, open_panel
+from tests.page.live_support import OPEN_LANES, load_test, numbers_in, open_panel
 from tests.page.support import ask, visit, wait_until_connected
 
 KEY = "s3same/(=)%41"
 CHOSEN_MODEL = 'import("./static/models.js").then(({ chosenModel }) => chosenModel())'
+UNTIL_SOME_WAIT = """async () => {
+  const { server } = await import("./static/server.js");
+  while (!server.state.waiting) await new Promise((resolve) => server.addEventListener("state", resolve));
+}"""
 
 
 def expect_status(page, words, *, light):
@@ -79,6 +84,74 @@ def test_a_draining_server_says_so_and_its_lanes_go_on_even_after_a_reload(page,
         expect(page.locator("#liveness")).to_contain_text("It takes no new requests")
         expect(page.locator("#lanes [data-phase=decoding]")).to_have_count(1)
     expect(page.locator("#liveness")).to_contain_text("the server has gone")
+
+
+def test_a_panel_that_is_opened_after_the_server_has_gone_shows_its_last_report(page, serve, standin):
+    server = serve(standin(), "--slots", 1)
+    visit(page, server.url)
+    with load_test(server, "burst", clients=40, reply_tokens=2000):
+        page.evaluate(UNTIL_SOME_WAIT)
+        server.kill()
+    expect_status(page, "Reconnecting", light="bad")
+    page.get_by_role("button", name="Scheduler").click()
+    expect(page.locator("#liveness")).to_contain_text("This is what it last reported")
+    running, waiting = numbers_in(page.locator("#gauges > div").first.inner_text())
+    assert waiting
+    expect(page.locator("#lanes li")).to_have_count(running + waiting)
+
+
+@pytest.fixture
+def faulty_server(serve, standin, tmp_path):
+    """A file in `tmp_path` causes the fault of its name."""
+    return serve(standin(), program=(sys.executable, "-m", "tools.trials.faulty", tmp_path))
+
+
+def test_a_server_that_is_still_starting_says_so_and_typed_text_stays(page, faulty_server, tmp_path):
+    open_panel(page, faulty_server.url)
+    faulty_server.kill()
+    (tmp_path / "load_hang").touch()
+    with faulty_server.starting():
+        expect_status(page, "The model is loading", light="busy")
+        page.reload()
+        expect_status(page, "The model is loading", light="busy")
+        expect(page.locator("#liveness")).to_have_text(
+            "Not live: the server is starting, and loading its model."
+        )
+        ask(page, "Too early")
+        expect(page.locator("#notice")).to_contain_text("Your text stays here")
+    faulty_server.start()
+    expect_live(page)
+    expect(page.locator("#draft")).to_have_value("Too early")
+
+
+def test_a_server_that_is_recovering_its_device_says_so_and_takes_questions(page, faulty_server, tmp_path):
+    open_panel(page, faulty_server.url)
+    for fault in ("load_hang", "error"):
+        (tmp_path / fault).touch()
+    ask(page, "First")
+    expect_status(page, "recovering its device", light="busy")
+    expect(page.locator(".assistant .failure")).to_contain_text("the device")
+    page.reload()
+    expect(page.locator("#liveness")).to_contain_text("lost its device, and is loading the model again")
+    ask(page, "Second")
+    expect(page.locator("#lanes .state")).to_have_text(["waiting"])
+
+
+def test_a_failed_server_gives_its_cause_until_another_takes_its_place(page, faulty_server, tmp_path):
+    open_panel(page, faulty_server.url)
+    for fault in ("load_error", "error"):
+        (tmp_path / fault).touch()
+    ask(page, "First")
+    expect_status(page, "The server has failed", light="bad")
+    with page.expect_event("requestfailed"):
+        assert faulty_server.process.wait(60) == 1
+    with page.expect_event("requestfailed"):  # so the page has dealt with the one before
+        pass
+    expect_status(page, "The server has failed", light="bad")
+    expect(page.locator("#liveness")).to_contain_text(re.compile("Not live: .* could not be loaded again"))
+    expect(page.locator("#scheduler")).to_have_class("stale")
+    faulty_server.start()
+    expect_live(page)
 
 
 def test_each_fault_of_a_key_has_its_own_message(page, serve, standin):

@@ -25,8 +25,15 @@ def browser(browser_flags):
 
 @pytest.fixture
 def new_tab(browser):
-    """Opens tabs that share one browser profile. A script error or a call to another origin fails a test."""
+    """Opens tabs that share one browser profile.
+
+    A script error, a call to another origin or a breach of the content security policy fails a test.
+    """
     faults = []
+
+    def check_policy(message):
+        if "Content Security Policy" in message.text:
+            faults.append(message.text)
 
     def check_origin(request):
         is_local_data = request.url.startswith(("data:", "blob:"))
@@ -39,6 +46,7 @@ def new_tab(browser):
         context.set_default_timeout(60_000)
         context.on("weberror", lambda event: faults.append(event.error.stack or event.error.message))
         context.on("request", check_origin)
+        context.on("console", check_policy)
         yield context.new_page
     assert not faults
 
@@ -54,4 +62,4 @@ def serve():
     from tests.page.support import PageServer
 
     with ExitStack() as servers:
-        yield lambda model, *flags: servers.enter_context(PageServer(model, *flags))
+        yield lambda *arguments, **options: servers.enter_context(PageServer(*arguments, **options))

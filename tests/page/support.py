@@ -1,7 +1,8 @@
 """What the browser tests share: a real server that can be restarted, and opening the page."""
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from subprocess import Popen
 
 import httpx
 from playwright.sync_api import expect
@@ -14,8 +15,8 @@ expect.set_options(timeout=60_000)
 class PageServer:
     """`bonsai serve` on a free port, which it keeps through restarts. It runs inside its `with` block."""
 
-    def __init__(self, model, *flags):
-        self._command = [*BONSAI, "serve", "--model", model, "--context", 2048, *flags]
+    def __init__(self, model, *flags, program=BONSAI):
+        self._command = [*program, "serve", "--model", model, "--context", 2048, *flags]
         self._port = free_port()
         self._running = ExitStack()
         self.url = f"http://127.0.0.1:{self._port}"
@@ -28,23 +29,24 @@ class PageServer:
     def __exit__(self, *_):
         self.kill()
 
-    def start(self, *more_flags):
+    def start(self):
         # Small chunks, so that even a short prompt is read in several pieces.
         environment = os.environ | {"BONSAI_CHUNK": "16"}
-        running = running_server([*self._command, *more_flags], environment, self._port)
+        running = running_server(self._command, environment, self._port)
         self.process = self._running.enter_context(running).process
 
-    def stop(self):
-        """With SIGTERM, so that requests under way may finish."""
-        self._running.close()
+    @contextmanager
+    def starting(self):
+        """A server that is not waited for, and is killed after the block."""
+        with Popen([*map(str, self._command), "--port", str(self._port)]) as process:
+            try:
+                yield
+            finally:
+                process.kill()
 
     def kill(self):
         self.process.kill()
-        self.stop()
-
-    def restart(self):
-        self.kill()
-        self.start()
+        self._running.close()
 
     def ask(self, method, path, **options):
         return httpx.request(method, self.url + path, trust_env=False, timeout=60, **options)

@@ -1,4 +1,5 @@
 // Reads a file into an attachment: {kind: "image" | "text", name, data}. `data` is a data: URL, or the text.
+import { decodedText } from "./decode.js";
 
 const MB = 1_000_000;
 export const LIMITS = { files: 8, imageMB: 30, textMB: 1 };
@@ -34,8 +35,10 @@ function read(file, method) {
 }
 
 async function readText(file) {
-  const text = await read(file, "readAsText");
-  if (/[\0\ufffd]|^%PDF-/.test(text)) throw new Error("is neither an image nor UTF-8 text. Save it as UTF-8 text, or paste its words.");
+  const text = decodedText(await read(file, "readAsArrayBuffer"));
+  if (text === undefined || text.startsWith("%PDF-")) {
+    throw new Error("is neither an image nor UTF-8 text. Save it as UTF-8 text, or paste its words.");
+  }
   if (!text.trim()) throw new Error("is empty.");
   return text.replace(/\r\n?/g, "\n");
 }

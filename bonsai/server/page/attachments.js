@@ -4,8 +4,9 @@ import { button, element } from "./dom.js";
 import { chosenModel } from "./models.js";
 
 // `input` takes pastes, `dropZone` takes drops, and `list` shows what is attached. `onChange` follows the user's changes.
-export function createAttachments({ input, dropZone, list, pickButton, onError, onChange = () => {} }) {
+export function createAttachments({ input, dropZone, list, pickButton, onError, onChange }) {
   let items = [];
+  let reads = 0; // under way
 
   function set(next) {
     items = [...next];
@@ -25,6 +26,7 @@ export function createAttachments({ input, dropZone, list, pickButton, onError, 
   // A file that is refused does not keep the others out.
   async function add(files) {
     const refusals = [];
+    reads++;
     for (const file of files) {
       try {
         const item = await readAttachment(file, chosenModel());
@@ -38,6 +40,7 @@ export function createAttachments({ input, dropZone, list, pickButton, onError, 
         refusals.push(`${file.name} ${error.message}`);
       }
     }
+    reads--;
     onError(refusals.join(" "));
     input.focus();
   }
@@ -53,7 +56,7 @@ export function createAttachments({ input, dropZone, list, pickButton, onError, 
   onDroppedFiles(dropZone, add);
   list.classList.add("attachments");
   set([]);
-  return { get: () => items, set, clear: () => set([]) };
+  return { get: () => items, set, clear: () => set([]), isReading: () => reads > 0 };
 }
 
 function onPastedFiles(input, take) {

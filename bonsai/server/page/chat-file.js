@@ -1,5 +1,6 @@
 // Chats as JSON: what Export writes, and the checks on what Import reads.
 import { checkedAttachments } from "./attachments.js";
+import { decodedText } from "./decode.js";
 import { randomId } from "./dom.js";
 import { NEW_CHAT } from "./drafts.js";
 
@@ -28,22 +29,12 @@ export async function chatsIn(file) {
   const bytes = await file.arrayBuffer().catch(() => {
     throw new Error("it cannot be opened");
   });
-  const text = decoded(bytes);
+  const text = decodedText(bytes);
+  if (text === undefined) throw new Error("it is not UTF-8 text");
   const parsed = within("it is not JSON, or it is cut short", () => JSON.parse(text));
   if (parsed?.format !== FORMAT || !Array.isArray(parsed.chats)) throw new Error("it is not an export of Bonsai's chats");
   if (parsed.version > VERSION) throw new Error(`it is of version ${parsed.version}, which needs a later release of Bonsai`);
   return parsed.chats.map((chat, index) => within(`chat ${index + 1}`, () => checkedChat(chat)));
-}
-
-// Windows' tools save UTF-16 with a mark at the start.
-function decoded(bytes) {
-  const mark = String(new Uint8Array(bytes.slice(0, 2)));
-  const encoding = { "255,254": "utf-16le", "254,255": "utf-16be" }[mark] ?? "utf-8";
-  try {
-    return new TextDecoder(encoding, { fatal: true }).decode(bytes);
-  } catch {
-    throw new Error("it is not UTF-8 text");
-  }
 }
 
 // A copy with only the fields that we know. It also takes a chat of version 1, whose messages were a plain list.

@@ -77,6 +77,7 @@ function showButtons() {
 byId("composer").onsubmit = async (event) => {
   event.preventDefault();
   await chat.opening;
+  if (attachments.isReading()) return notify("A file is still being read. Send again once it shows here.");
   const isEmpty = !draft.value.trim() && !attachments.get().length;
   if (!isEmpty && chat.ask(draft.value, attachments.get())) clear();
 };

@@ -7,6 +7,7 @@ export const NEW_CHAT = "new"; // in place of the id of a chat that has no messa
 export const editOf = (question) => `edit ${question.id}`;
 
 const ownIds = new Set(load("drafts", [], "sessionStorage")); // of the records that this tab wrote, before a reload too
+const unsaved = new Map(); // by chat: its Drafts, if the storage has refused one of them
 const isOwn = ({ key: [, , id] }) => ownIds.has(id);
 
 // The drafts of one chat, by field: "text", "attachments", or `editOf(question)`.
@@ -23,6 +24,7 @@ export class Drafts {
   }
 
   static async read(chatId) {
+    if (unsaved.has(chatId)) return unsaved.get(chatId);
     const stored = await readDrafts(chatId).catch(() => []); // the first write will say what is wrong with the storage
     return new Drafts(chatId, stored);
   }
@@ -44,7 +46,7 @@ export class Drafts {
     const record = value.length ? { key, value, changed: Date.now() } : undefined;
     if (record) this.#records.set(field, record);
     else this.#records.delete(field);
-    replaceDraft(oldKey, record).catch(warn);
+    this.#store(oldKey, record);
   }
 
   // Forgets these fields, and returns their keys. The write that stores the message deletes them.
@@ -57,8 +59,15 @@ export class Drafts {
   // Another tab may have gone on from a draft of ours and so replaced it, or the storage may have been full.
   writeAgain() {
     for (const record of this.#records.values()) {
-      if (isOwn(record)) replaceDraft(undefined, record).catch(warn);
+      if (isOwn(record)) this.#store(undefined, record);
     }
+  }
+
+  #store(oldKey, record) {
+    replaceDraft(oldKey, record).catch((error) => {
+      unsaved.set(this.#chatId, this);
+      notify(`${storageFault(error)} What you have not sent lasts only until a reload.`);
+    });
   }
 
   #newKey(field) {
@@ -70,5 +79,3 @@ export class Drafts {
     return key;
   }
 }
-
-const warn = (error) => notify(`${storageFault(error)} What you have not sent lasts only until a reload.`);

@@ -6,22 +6,15 @@ import "./conversation.js";
 import { byId, notify } from "./dom.js";
 import "./key.js";
 import { migrate } from "./migration.js";
-import "./scheduler.js";
+import { showScheduler } from "./scheduler.js";
 import { server } from "./server.js";
 import { openSettings } from "./settings.js";
 import "./status.js";
-import { load, save, storageFault } from "./store.js";
+import { load, storageFault } from "./store.js";
 
 function showChats(shown) {
   byId("toggle-chats").ariaExpanded = shown;
   document.body.classList.toggle("choosing", shown);
-}
-
-function showScheduler(shown) {
-  byId("toggle-scheduler").ariaExpanded = shown;
-  byId("scheduler").hidden = !shown;
-  save("scheduler", shown);
-  if (shown) server.watch();
 }
 
 byId("toggle-chats").onclick = ({ target }) => {

@@ -13,6 +13,20 @@ function loadKatex() {
   return Promise.all([import("./vendor/katex/katex.min.js"), styled]);
 }
 
+// KaTeX would set a few styles, such as that of \vec's arrow, as attributes. The content security policy refuses those.
+function toNode(tree) {
+  const parts = [tree];
+  for (const { attributes, children = [] } of parts) {
+    parts.push(...children);
+    if (!attributes?.style) continue;
+    attributes["data-style"] = attributes.style;
+    delete attributes.style;
+  }
+  const drawn = tree.toNode();
+  for (const part of drawn.querySelectorAll("[data-style]")) part.style.cssText = part.dataset.style;
+  return drawn;
+}
+
 class MathFormula extends HTMLElement {
   #source;
 
@@ -26,18 +40,16 @@ class MathFormula extends HTMLElement {
   async #draw() {
     await (loading ??= loadKatex());
     const { tex, display } = parseFormula(this.#source);
-    const drawn = element("span");
+    let tree;
     try {
       // A model's % is a percentage. To LaTeX it begins a comment, which would hide the rest of the line.
-      katex.render(tex.replace(/(?<!\\)%/g, "\\%"), drawn, { ...OPTIONS, displayMode: display });
+      tree = katex.__renderToDomTree(tex.replace(/(?<!\\)%/g, "\\%"), { ...OPTIONS, displayMode: display });
     } catch (error) {
       this.title = error.message;
       return;
     }
-    // The content security policy ignores the style attribute that KaTeX gives to arrows such as \vec's.
-    for (const arrow of drawn.querySelectorAll("svg[style]")) arrow.style.cssText = arrow.getAttribute("style");
     this.title = this.#source;
-    this.replaceChildren(drawn);
+    this.replaceChildren(toNode(tree));
   }
 }
 

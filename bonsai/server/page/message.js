@@ -6,8 +6,18 @@ import { button, copyButton, count, duration, element, plural, readingBar } from
 import { editOf } from "./drafts.js";
 import { renderMarkdown } from "./markdown.js";
 import { chosenModel } from "./models.js";
+import { TOO_LARGE } from "./server.js";
 
 const ENDINGS = { cancelled: "stopped", length: "cut off at the token limit" };
+// What a chat can outgrow: the words for when older turns can be left out, and for when there are none.
+const CONTEXT = {
+  full: "The model's context is full.",
+  alone: "This turn alone fills the model's context. Ask with less text, or start the server with a larger --context.",
+};
+const REQUEST_SIZE = {
+  full: "Each turn sends all of the chat's images and files again.",
+  alone: "This turn alone is too large. Ask with fewer files, or raise the server's max_request_size.",
+};
 
 export const isTouchScreen = () => matchMedia("(pointer: coarse)").matches;
 // A phone's keyboard has no Shift-Enter, so there Enter is a new line.
@@ -77,7 +87,7 @@ export function replyView() {
     summary.textContent = frame && !message.content ? "Reasoning…" : "Reasoning";
     showText();
     failure.textContent = frame ? "" : failureOf(message);
-    advice.replaceChildren(...(ranOutOfContext(message) ? waysOn(message, cutAfter) : []));
+    advice.replaceChildren(...waysOn(message, cutAfter));
     footer.hidden = Boolean(frame);
     copy.hidden = !message.content;
     figures.textContent = message.done ? describe(message.done) : "";
@@ -134,16 +144,19 @@ function failureOf(reply) {
   return `This reply did not finish: ${reply.error ?? "its page was closed or reloaded"}.`;
 }
 
-function ranOutOfContext({ errorCode, done }) {
-  if (done?.finish_reason !== "length") return errorCode === "context_length_exceeded";
-  return done.usage.prompt_tokens + done.usage.completion_tokens >= (chosenModel().context ?? Infinity);
+function limitReached({ errorCode, done }) {
+  if (errorCode === TOO_LARGE) return REQUEST_SIZE;
+  if (errorCode === "context_length_exceeded") return CONTEXT;
+  if (done?.finish_reason !== "length") return undefined;
+  const tokens = done.usage.prompt_tokens + done.usage.completion_tokens;
+  return tokens >= (chosenModel().context ?? Infinity) ? CONTEXT : undefined;
 }
 
 function waysOn(reply, cutAfter) {
-  if (!laterCuts(chat.tree.pathTo(reply.parent), cutAfter).length) {
-    return ["This turn alone fills the model's context. Ask with less text, or start the server with a larger --context."];
-  }
-  return ["The model's context is full.", button("Leave out older messages and retry", () => chat.retry(reply, { makesRoom: true }))];
+  const limit = limitReached(reply);
+  if (!limit) return [];
+  if (!laterCuts(chat.tree.pathTo(reply.parent), cutAfter).length) return [limit.alone];
+  return [limit.full, button("Leave out older messages and retry", () => chat.retry(reply, { makesRoom: true }))];
 }
 
 function describe({ finish_reason, usage, timings, notices }) {

@@ -6,6 +6,7 @@ import { drawLanes } from "./lane-view.js";
 import { Lanes } from "./lanes.js";
 import { server } from "./server.js";
 import "./sharing.js";
+import { save } from "./store.js";
 
 const REDRAW_MS = 100;
 // By status. With any other, the server's entries keep coming.
@@ -14,6 +15,7 @@ const NOT_LIVE = {
   loading: "Not live: the server is starting, and loading its model.",
   locked: "Not live: the server needs its API key, in Settings.",
   refused: "Not live: the server refuses this address.",
+  failed: "Not live: the server has failed, and must be started again.",
   silent: "Not live: the server is not answering. It may be frozen, or out of reach.",
   away: "Not live: the server has gone. The page keeps trying to reconnect.",
 };
@@ -22,9 +24,11 @@ let redraw, demo;
 
 function warning() {
   const { status, state } = server;
-  if (status in NOT_LIVE) return `${NOT_LIVE[status]}${state ? " This is what it last reported." : ""}`;
+  if (status in NOT_LIVE) {
+    const cause = status === "failed" && `The cause: ${server.failure}.`;
+    return [NOT_LIVE[status], cause, state && "This is what it last reported."].filter(Boolean).join(" ");
+  }
   if (status === "stopping") return "The server is stopping. It takes no new requests, and gives those below a while to finish.";
-  if (status === "failed") return `The server has failed: ${state.cause}.`;
   if (state.status === "recovering") return `The server lost its device, and is loading the model again: ${state.cause}.`;
   return "";
 }
@@ -34,19 +38,35 @@ function showStatus() {
   byId("scheduler").classList.toggle("stale", server.status in NOT_LIVE);
 }
 
+function draw() {
+  if (!server.state) return;
+  drawLanes(lanes);
+  drawGauges(server.state);
+}
+
 function redrawSoon() {
   redraw ??= setTimeout(() => {
     redraw = undefined;
-    drawLanes(lanes);
-    drawGauges(server.state);
+    draw();
   }, REDRAW_MS);
+}
+
+// A shut panel is not drawn, and a server that has gone sends nothing that would renew it.
+export function showScheduler(shown) {
+  byId("toggle-scheduler").ariaExpanded = shown;
+  byId("scheduler").hidden = !shown;
+  save("scheduler", shown);
+  if (!shown) return;
+  if (!server.isWatching) lanes.clearEnded(); // the states alone did not say how they ended
+  server.watch();
+  draw();
 }
 
 server.addEventListener("status", showStatus);
 server.addEventListener("state", showStatus);
 server.addEventListener("timeline", ({ detail: entry }) => {
   lanes.take(entry);
-  if (server.state && !byId("scheduler").hidden) redrawSoon();
+  if (!byId("scheduler").hidden) redrawSoon();
 });
 // A server that has restarted numbers its requests and its time afresh.
 server.addEventListener("connected", () => (lanes = new Lanes()));

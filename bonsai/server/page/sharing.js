@@ -20,7 +20,7 @@ const editedNames = () => Object.keys(RULES).filter((name) => form.elements[name
 
 function tell(text, { failed = false } = {}) {
   setText(byId("sharing-result"), text);
-  byId("sharing-result").classList.toggle("problem", failed);
+  byId("sharing-result").classList.toggle("failure", failed);
 }
 
 function follow(sharing) {
