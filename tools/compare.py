@@ -137,9 +137,11 @@ def _bench_prefill(given: Namespace) -> float:
 
 def _peer_command(given: Namespace) -> list[object]:
     command = [given.llama_server, "--model", given.peer_model or given.model, "--threads", cores()]
-    command += "--parallel", 8, "--ctx-size", _CONTEXT, "--cache-ram", _CHECKPOINT_MIB
-    # ik_llama.cpp has no pooled KV. Its fastest products need the weights repacked at load.
-    return [*command, "-rtr" if given.ik else "--kv-unified"]
+    command += "--ctx-size", _CONTEXT, "--cache-ram", _CHECKPOINT_MIB
+    if given.ik:
+        # With eight slots its attention aborts on the stand-ins. -rtr repacks the weights at load.
+        return [*command, "--parallel", 1, "-rtr"]
+    return [*command, "--parallel", 8, "--kv-unified"]
 
 
 def _arguments() -> Namespace:
@@ -149,7 +151,7 @@ def _arguments() -> Namespace:
     parser.add_argument("llama_server", type=Path)
     parser.add_argument("model", help="BONSAI_* variables set the rest of our side")
     parser.add_argument("--peer-model", help="if llama-server needs another file")
-    parser.add_argument("--ik", action="store_true", help="the peer is ik_llama.cpp's llama-server")
+    parser.add_argument("--ik", action="store_true", help="the peer is ik_llama.cpp's, with one slot")
     parser.add_argument("--cases", nargs="+", choices=[*CASES, _START], default=list(CASES))
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--prompt-tokens", type=int, default=1536, help="for rates and overtaking")
