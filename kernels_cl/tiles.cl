@@ -84,7 +84,7 @@ INLINE float4 whole_weights(global const Group *group, int lane, int quad) {
 
 // SHUFFLES is the most bits of weights whose products are looked up by byte shuffles.
 // A byte shuffle has one table for a whole vector, so the like bytes of all the columns' words lie together.
-// Their order is the one that tile_shuffles.cl and arm_tables.cl undo as they widen their sums.
+// Their order is the one that matmul_shuffles.cl and arm_tables.cl undo as they widen their sums.
 #define BYTE(group, index, column, byte) ((global uchar *)(group)->words[index]) \
     [(byte) * TILE + ((column) & 4) * 4 + ((column) & 16) / 2 + ((column) & 3) * 2 + ((column) & 8) / 8]
 #define BYTES_APART 1

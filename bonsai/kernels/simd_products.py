@@ -6,6 +6,7 @@ a vector, which is quicker where no CPU's own instructions can be used. Both giv
 
 from collections.abc import Iterator
 from functools import cache
+from typing import NamedTuple
 
 import pyopencl as cl
 
@@ -16,8 +17,6 @@ from bonsai.kernels.runtime import Runtime
 from bonsai.opencl.kernel import Dispatch
 
 _SHARED_FILES = ("tiles", "kv", "patches")  # they are in kernels_cl itself, as the GPU sets use them too
-_CACHED_ROWS = 12  # whose inputs stay in a CPU's caches while all the tiles pass
-_TILES_A_TABLE = 8  # tiles that share one read of the rows' look-up tables
 _LEAST_ITEMS_A_CORE = 8  # so that the cores finish at about the same time
 _MOST_BAND_TILES = 80  # their sums take 160 KB of a work-item's stack
 _BAND_TABLES_COST = 4  # making a band's tables takes about as long as multiplying this many tiles
@@ -34,16 +33,38 @@ def simd_program(
     return runtime.program(*paths, options=(), **constants)
 
 
+class _Item(NamedTuple):
+    """The most that a work-item of `matmul` owns on a CPU."""
+
+    rows: int  # whose inputs stay in the caches while its tiles pass
+    tiles: int  # that share one read of those rows' tables
+    pass_tiles: int = 1  # that are multiplied together, and so stay in one work-item
+
+
+_MULTIPLYING = _Item(rows=12, tiles=1)
+_LOOKING_UP = _Item(rows=12, tiles=4)
+_SHUFFLING = _Item(rows=24, tiles=8, pass_tiles=4)
+
+
+def _item_of(kernels: SimdSet, tiles: TileFormat) -> _Item:
+    if not kernels.looks_up(tiles):
+        return _MULTIPLYING
+    return _LOOKING_UP if "ARM" in kernels.macros or "VBMI" in kernels.macros else _SHUFFLING
+
+
 def product_parts(kernels: SimdSet, tiles: TileFormat) -> tuple[list[str], dict[str, int]]:
     """The files and constants of `matmul`."""
-    inner = ["sums", "tile_products"]
-    if "ARM" in kernels.macros:
+    item = _item_of(kernels, tiles)
+    constants = {"VECTORS": kernels.vectors, "ITEM_TILES": item.tiles}
+    if item is _SHUFFLING:
+        files = ["matmul_shuffles"]
+        constants |= {"ITEM_ROWS": item.rows, "PASS_TILES": item.pass_tiles}
+    elif "ARM" in kernels.macros:
         matrices = ["arm_matrices"] if "i8mm" in kernels.cpu_flags else []
-        inner = ["arm_dots", "arm_tables", *matrices, "arm_products"]
-    elif kernels.looks_up(tiles):
-        inner = ["sums", "tile_permutes"] if "VBMI" in kernels.macros else ["tile_shuffles"]
-    constants = {"VECTORS": kernels.vectors, "ITEM_TILES": _item_tiles(kernels, tiles)}
-    return ["tiles", "products", *inner, "matmul"], tiles.constants | constants
+        files = ["arm_dots", "arm_tables", *matrices, "arm_products", "matmul"]
+    else:
+        files = ["sums", "tile_permutes" if item is _LOOKING_UP else "tile_products", "matmul"]
+    return ["tiles", "products", *files], tiles.constants | constants
 
 
 class Product:
@@ -61,8 +82,7 @@ class Product:
     ) -> None:
         self._tiles = outputs // TILE
         self._cores = runtime.device.handle.max_compute_units
-        self._item_rows = _CACHED_ROWS if runtime.device.is_cpu else kernels.row_group
-        self._item_tiles = _item_tiles(kernels, tiles)
+        self._item = _item_of(kernels, tiles) if runtime.device.is_cpu else _Item(kernels.row_group, tiles=1)
         self._by_bands = kernels.has_bands and runtime.device.is_cpu and tiles.bits < 8
         if self._by_bands:
             files = ["tiles", "products", "matmul_bands"]
@@ -70,7 +90,9 @@ class Product:
         else:
             files, constants = product_parts(kernels, tiles)
         program = simd_program(runtime, kernels, table_bits, *files, **constants)
-        self.kernel = runtime.bind(program, files[-1], (*arguments, self._tiles))
+        self.kernel = runtime.bind(
+            program, "matmul_bands" if self._by_bands else "matmul", (*arguments, self._tiles)
+        )
 
     def dispatches(self, rows: int) -> Iterator[Dispatch]:
         if not rows:
@@ -79,7 +101,7 @@ class Product:
             bands = divide_up(rows, BAND)
             yield self.kernel.over_items(_items_a_band(self._tiles, bands, self._cores), bands)
         else:
-            row_items = divide_up(rows, self._item_rows)
+            row_items = divide_up(rows, self._item.rows)
             yield self.kernel.over_items(self._tile_items(rows, row_items), row_items)
 
     def _tile_items(self, rows: int, row_items: int) -> int:
@@ -87,11 +109,9 @@ class Product:
         if rows == 1:  # its tables stay in the cache anyway
             return self._tiles
         for_the_cores = divide_up(_LEAST_ITEMS_A_CORE * self._cores, row_items)
-        return max(divide_up(self._tiles, self._item_tiles), min(for_the_cores, self._tiles))
-
-
-def _item_tiles(kernels: SimdSet, tiles: TileFormat) -> int:
-    return _TILES_A_TABLE if kernels.looks_up(tiles) else 1
+        fewest = divide_up(self._tiles, self._item.tiles)
+        most = divide_up(self._tiles, self._item.pass_tiles)
+        return min(max(for_the_cores, fewest), most)
 
 
 @cache

@@ -1,4 +1,4 @@
-// Look-up tables for 1-bit and ternary products with one byte an entry, for tile_permutes.cl and tile_shuffles.cl.
+// Look-up tables for 1-bit and ternary products with one byte an entry, for tile_permutes.cl and matmul_shuffles.cl.
 //
 // A nibble of 1-bit weights meets four inputs, and so has 16 possible dot products. They are computed from the
 // inputs' floats, and each is then rounded once, to 8 bits. That is mostly closer than rounding every input

@@ -1,6 +1,6 @@
 // A tiled matrix times quantized rows. Each output is summed in one order, whatever rows share the step:
 // an exact integer sum for each scale of the inputs, those in order within a group, then groups in order.
-// `add_products` comes from tile_products.cl, tile_shuffles.cl or tile_permutes.cl.
+// `add_products` comes from tile_products.cl, tile_permutes.cl or arm_products.cl.
 
 // Tables are several times the size of the inputs, so they are read in slabs that serve several tiles.
 // Byte tables are read so quickly that a slab should fit the L1 cache; for Arm's, L2 will do.

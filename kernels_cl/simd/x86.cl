@@ -14,7 +14,11 @@
         __asm__(mnemonic " %2, %1, %0" : "=x"(result) : "x"(a), "x"(b)); \
         return result;                                                   \
     }
-DEFINE_INSTRUCTION(uint8, shuffle_bytes, "vpshufb")
+// As a built-in, it may take its indexes from memory.
+typedef char bytes32 __attribute__((vector_size(32)));
+INLINE uint8 shuffle_bytes(uint8 table, uint8 indexes) {
+    return __builtin_astype(__builtin_ia32_pshufb256(__builtin_astype(table, bytes32), __builtin_astype(indexes, bytes32)), uint8);
+}
 DEFINE_INSTRUCTION(uint8, zip_first_bytes, "vpunpcklbw")
 DEFINE_INSTRUCTION(uint8, zip_last_bytes, "vpunpckhbw")
 // Unsigned bytes times signed bytes, and signed shorts times signed shorts. Neighbouring products are added.
