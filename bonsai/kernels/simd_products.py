@@ -90,9 +90,8 @@ class Product:
         else:
             files, constants = product_parts(kernels, tiles)
         program = simd_program(runtime, kernels, table_bits, *files, **constants)
-        self.kernel = runtime.bind(
-            program, "matmul_bands" if self._by_bands else "matmul", (*arguments, self._tiles)
-        )
+        name = "matmul_bands" if self._by_bands else "matmul"
+        self.kernel = runtime.bind(program, name, (*arguments, self._tiles))
 
     def dispatches(self, rows: int) -> Iterator[Dispatch]:
         if not rows:
