@@ -3,10 +3,12 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+
+from bonsai.machine.cgroups import groups
 
 # Threads that start later each take address space for a stack and a heap, though they touch little of it.
 _THREADS_BYTES = 512 << 20
@@ -20,20 +22,17 @@ class Headroom(NamedTuple):
 class _Controller(NamedTuple):
     """The names in one version of the cgroup memory controller."""
 
-    mount: str
     limits: tuple[str, ...]
     usage: str
     page_cache: tuple[str, ...]  # in memory.stat
 
 
 _V1 = _Controller(
-    mount="sys/fs/cgroup/memory",
     limits=("memory.limit_in_bytes",),
     usage="memory.usage_in_bytes",
     page_cache=("total_active_file", "total_inactive_file"),
 )
 _V2 = _Controller(
-    mount="sys/fs/cgroup",
     limits=("memory.max", "memory.high"),  # past the second, the kernel throttles the process
     usage="memory.current",
     page_cache=("active_file", "inactive_file"),
@@ -47,20 +46,9 @@ def headroom(root: Path = Path("/")) -> Headroom:
 
 
 def _under_cgroups(root: Path) -> Iterator[Headroom]:
-    try:
-        memberships = (root / "proc/self/cgroup").read_text(errors="replace").splitlines()
-    except OSError:
-        return
-    for line in memberships:
-        _, names, path = line.split(":", 2)
-        if names and "memory" not in names.split(","):
-            continue
-        controller = _V1 if names else _V2
-        # Each ancestor's limit binds too. A container may have only its own group, at the top of the mount.
-        group = PurePosixPath(path.lstrip("/"))
-        for each in (group, *group.parents):
-            with suppress(OSError, ValueError):
-                yield from _under_cgroup(root / controller.mount / each, controller)
+    for folder, version in groups("memory", root):
+        with suppress(OSError, ValueError):
+            yield from _under_cgroup(folder, _V1 if version == 1 else _V2)
 
 
 def _under_cgroup(folder: Path, controller: _Controller) -> Iterator[Headroom]:

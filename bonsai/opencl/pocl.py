@@ -10,6 +10,7 @@ from functools import cache
 import pyopencl as cl
 
 from bonsai.errors import BonsaiError
+from bonsai.machine.cgroups import cpu_quota
 from bonsai.machine.cpu import cpu_flags
 from bonsai.opencl import pocl_cache
 
@@ -26,8 +27,10 @@ def set_environment() -> None:
         return
     # It would start a thread for every core, even those that this process may not use.
     cores = os.sched_getaffinity(0)
-    os.environ["POCL_MAX_PTHREAD_COUNT"] = str(len(cores))
-    if cores == set(range(len(cores))):  # it can only pin thread n to core n
+    # A chain's workers spin, so threads beyond a container's quota would spend it on waiting.
+    threads = min(len(cores), cpu_quota() or len(cores))
+    os.environ["POCL_MAX_PTHREAD_COUNT"] = str(threads)
+    if cores == set(range(threads)):  # it can only pin thread n to core n
         os.environ.setdefault("POCL_AFFINITY", "1")
 
 
