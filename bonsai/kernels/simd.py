@@ -37,7 +37,7 @@ class SimdOperations:
         self._state_columns = 4 * kernels.lanes  # of a DeltaNet head, for one work-item
         self._attention_rows = 8 if runtime.device.is_cpu else 1  # for one work-item
         # `plain` keeps to portable OpenCL, which chains are not.
-        self._chains = Chains(runtime, self._chain) if kernels.cpu_flags else None
+        self._chains = Chains(runtime) if kernels.cpu_flags else None
 
     def embed(self, tiles: TileFormat, arguments: Arguments) -> Launch:
         program = self._program("tiles", "embed", **tiles.constants)
@@ -57,7 +57,7 @@ class SimdOperations:
             arguments=arguments,
         )
         if self._chains:
-            self._chains.allow(product.kernel, tiles)
+            self._chains.allow(product.kernel, self._chain(tiles))
         return lambda counts: product.dispatches(counts.rows)
 
     def float_product(self, outputs: int, arguments: Arguments) -> Launch:

@@ -34,7 +34,6 @@ class BoundKernel:
     ) -> None:
         self._device = device
         self.name = name
-        self.arguments = arguments
         self.handle = kernel = _Kernel(program, name)
         kernel.arguments = arguments
         for index, argument in enumerate(arguments):
