@@ -9,7 +9,7 @@
 
 #if BYTE_TABLES
 
-#define SPAN 128  // the weights in a 1-bit group
+#define SPAN 128  // the most weights in a group
 // A low-bit embedding gives inputs of equal sizes, whose sums are all of the largest entry, half of it or 0.
 // With 127, every half would be rounded the same way, and the errors would add up.
 #define LARGEST_ENTRY 126

@@ -4,6 +4,7 @@
 // Its last arguments. A `rotation` of 0 means none.
 #define FEED_PARAMETERS \
     int rotation, global const float *signs, global float *rotated, global Block *blocks
+#define FEED_ARGUMENTS rotation, signs, rotated, blocks
 
 // A work-item's columns of one row.
 typedef struct { int row, rows, width, start, end; } Part;
@@ -15,7 +16,6 @@ INLINE Part part_of_row(int row, int rows, int part, int parts, int width, int r
 }
 #define OWN_PART(width) \
     part_of_row(get_global_id(0), get_global_size(0), get_global_id(1), get_global_size(1), width, rotation)
-#define FEED_ARGUMENTS rotation, signs, rotated, blocks
 
 // Rotates and quantizes a part of the row `values`.
 INLINE void feed(global const float *values, Part part, FEED_PARAMETERS) {

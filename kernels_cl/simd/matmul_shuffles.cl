@@ -106,7 +106,7 @@ kernel void matmul(ITEM PRODUCT_PARAMETERS) {
         for (int tile = 0; tile < (own + unit - 1) / unit * unit; tile++) EACH(v, TILE_VECTORS) totals[r][tile][v] = 0.0f;
     }
 
-    if (rows == 1) {
+    if (rows == 1) {  // its blocks lie together, as ITEM_ROWS is whole groups of rows
         for (int tile = 0; tile < own; tile++) multiply_one_row(tiles + tile * groups, groups, inputs[0], totals[0][tile]);
     } else {
         for (int group = 0; group < groups; group++) for (int pass = 0; pass < own; pass += PASS_TILES) {

@@ -1,5 +1,6 @@
 // Kernels between the products. feed.cl says how their work is divided.
 
+// Every part reads the whole row, so `normed` must not be `residual`.
 kernel void norm(ITEM global const float *residual, int width, global const float *weights,
                  float epsilon, global float *normed, FEED_PARAMETERS) {
     residual += get_global_id(0) * width;

@@ -1,4 +1,4 @@
-// What the two product kernels share.
+// What the product kernels share.
 
 #define PRODUCT_PARAMETERS                                                                       \
     global const Step *step, int outputs_only, global const Group *tiles, int width,             \

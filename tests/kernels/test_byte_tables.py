@@ -33,7 +33,8 @@ def test_looking_up_errs_no_more_than_multiplying(product, matrix, outlier):
     inputs = np.random.default_rng(0).standard_normal((9, width)).astype(np.float32)
     inputs[:, ::256] *= outlier
     errors = [np.linalg.norm(each(inputs) - inputs @ weights.T) for each in (product_of, multiplied)]
-    assert errors[0] <= errors[1] < 0.02 * np.linalg.norm(inputs @ weights.T)
+    assert errors[0] <= 1.001 * errors[1]  # a set that multiplies too may differ in its floats' last bits
+    assert errors[1] < 0.02 * np.linalg.norm(inputs @ weights.T)
 
 
 def test_the_largest_sums_do_not_overflow(product):
@@ -53,3 +54,12 @@ def test_zeros_give_zeros_and_a_nan_stays_in_its_row(product):
     results = product_of(inputs)
     assert not results[[0, 2]].any()
     assert np.isnan(results[1]).all()
+
+
+def test_a_row_gets_the_same_bits_among_any_number_of_rows(product):
+    """The counts leave a group of rows short, and a work-item with a single row."""
+    product_of, weights = product
+    inputs = np.random.default_rng(2).standard_normal((50, weights.shape[1]))
+    together = product_of(inputs)
+    for rows in (1, 2, 5, 13, 24, 25, 26, 49):
+        assert np.array_equal(product_of(inputs[:rows]), together[:rows]), rows

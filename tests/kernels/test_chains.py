@@ -31,19 +31,15 @@ def test_chains_give_the_bits_of_separate_launches(case, kernels, model_of, monk
     assert np.array_equal(logits_of(runner_of(model, kernels)), chained)
 
 
-def test_a_decoded_token_takes_few_launches_on_a_tuned_cpu_set(model_of):
-    runner = shared_runner(model_of(CASES["binary"]).path)
-    [stage] = runner.stages
-    launches = []
-    with pytest.MonkeyPatch.context() as patch:
-        launch = stage.runtime.launch
-        patch.setattr(stage.runtime, "launch", lambda each: (launches.extend(each), launch(each))[1])
-        runner.step([Span([1], 0, 0, range(CONTEXT // PAGE), 1)])
-    names = {each.kernel.function_name for each in launches}
+def test_only_a_tuned_cpu_set_chains_a_token_into_few_launches(model_of):
+    [stage] = shared_runner(model_of(CASES["binary"]).path).stages
+    counts = stage.counts([Span([1], 0, 0, range(CONTEXT // PAGE), 1)])
+    names = [each.kernel.function_name for each in stage.dispatches("step", counts, 1, False)]
     kernels = stage.runtime.kernels
-    is_tuned = isinstance(kernels, SimdSet) and kernels is not PLAIN
-    assert ("chain" in names) == is_tuned
-    assert ("matmul" in names) != is_tuned
+    if isinstance(kernels, SimdSet) and kernels is not PLAIN:
+        assert names == ["embed", "chain", "store_kv", "attend", "merge_heads", "chain"]
+    else:
+        assert "chain" not in names
 
 
 _CHILD = """
@@ -54,10 +50,10 @@ numpy.save(sys.argv[2], logits_of(runner_of(open_model(sys.argv[1]))))
 """
 
 
-@pytest.mark.parametrize("threads", [1, 16])
-def test_any_number_of_threads_gives_the_same_bits(threads, model_of, tmp_path):
+@pytest.mark.parametrize(("threads", "case"), [(1, "binary"), (2, "binary"), (16, "binary"), (16, "rotated")])
+def test_any_number_of_threads_gives_the_same_bits(threads, case, model_of, tmp_path):
     """With more threads than cores, workers lose their cores, and the others give up waiting."""
-    path = model_of(CASES["binary"]).path
+    path = model_of(CASES[case]).path
     environment = os.environ | {"POCL_MAX_PTHREAD_COUNT": str(threads), "POCL_AFFINITY": "0"}
     saved = tmp_path / "logits.npy"
     subprocess.run([sys.executable, "-c", _CHILD, path, saved], env=environment, check=True)

@@ -115,8 +115,9 @@ def test_every_packing_gives_the_same_bits(kernels, packings, fields, model_of):
     expected = all_logits(shared_runner(first.path, kernels), PROMPT[:40])
     for model in others:
         assert np.array_equal(unpack(model.tensors["output.weight"]), unpack(first.tensors["output.weight"]))
-    if has_byte_tables(shared_runner(first.path, kernels).stages[0].runtime.kernels, first):
-        # Only 1-bit weights get byte tables, which round in a way of their own.
+    kernel_set = shared_runner(first.path, kernels).stages[0].runtime.kernels
+    if packings[0] == "Q1_0" and has_byte_tables(kernel_set, first):
+        # The byte tables of 1-bit weights round in a way of their own.
         one_bit, expected = expected, all_logits(runner_of(others.pop(0), kernels), PROMPT[:40])
         assert rms(log_softmax(one_bit) - log_softmax(expected)) < 0.03
     for model in others:
