@@ -315,6 +315,8 @@ def test_the_gauge_warns_of_a_full_context_and_the_chat_can_go_on(page):
 def test_a_question_that_alone_is_too_long_gets_advice(page):
     converse(page, TOO_LONG)
     expect(page.locator(".assistant .advice")).to_contain_text("larger --context")
+    converse(page, "Short", TOO_LONG * 2)
+    expect(page.locator(".assistant .advice").last).to_contain_text("This question alone may be longer")
 
 
 def test_settings_changed_in_two_tabs_are_both_kept(page, new_tab, server):

@@ -1,6 +1,6 @@
 """Replies are shown as they were meant, and no character vanishes. MARKDOWN_ROUNDS sets the random rounds."""
 
-# ruff: noqa: RUF001 (Chinese has its own punctuation)
+# ruff: noqa: RUF001 (other scripts have their own letters and punctuation)
 
 import os
 import random
@@ -15,6 +15,7 @@ ROUNDS = int(os.environ.get("MARKDOWN_ROUNDS", 1500))
 AS_WRITTEN = [
     *("5~10", "20~30", "~5 km", "~/src", "1~~2", "(~3)", "a ~ b"),
     *("2*3*4", "2 * 3", "2**3**4", "x**y", "(a+b)*(c+d)", "a*-b", "5%*2", "π*r**2", "x**-1", "2*$5"),
+    *("长*宽*高", "длина*ширина*высота", "х**2**у"),
     *("*args", "**kwargs", "*.py", "src/*", "src/**/*.js", "**/*.md", "COUNT(*)", '"*"', "/* c */", ".*"),
     *("a^*b^*", "^_^", "int *p", "char* s", "a.*, b.* FROM", "P(A|B)"),
     *("snake_case_name", "__init__", "__main__.py", "_a_b_", "x_1", "(____)", "a__b__c"),
@@ -153,6 +154,7 @@ def test_what_looks_like_the_markup_of_a_block_loses_nothing(page):
     cases = {
         "[1]: https://example.com": "[1]: https://example.com",
         ">5 is large": ">5 is large",
+        "* * * * * /bin/job": "* * * * * /bin/job",
         "- >= 5": ">= 5",
         ">>> 1 + 1": ">>> 1 + 1",
         "make \\\nall": "make \\\nall",

@@ -1,7 +1,7 @@
 // One message on the page. Its `update` is called at every change of the chat, and does nothing unless its own part changed.
 import { attachmentsView } from "./attachments.js";
 import { chat } from "./chat.js";
-import { laterCuts, wasRefused } from "./context.js";
+import { estimatedTokens, laterCuts, wasRefused } from "./context.js";
 import { button, copyButton, count, duration, element, plural, readingBar } from "./dom.js";
 import { editOf } from "./drafts.js";
 import { renderMarkdown } from "./markdown.js";
@@ -18,6 +18,7 @@ const REQUEST_SIZE = {
   full: "Each turn sends all of the chat's images and files again.",
   alone: "This turn alone is too large. Ask with fewer files, or raise the server's max_request_size.",
 };
+const LONG_QUESTION = "This question alone may be longer than the model's context. If so, only a shorter one will help.";
 
 export const isTouchScreen = () => matchMedia("(pointer: coarse)").matches;
 // A phone's keyboard has no Shift-Enter, so there Enter is a new line.
@@ -155,8 +156,11 @@ function limitReached({ errorCode, done }) {
 function waysOn(reply, cutAfter) {
   const limit = limitReached(reply);
   if (!limit) return [];
-  if (!laterCuts(chat.tree.pathTo(reply.parent), cutAfter).length) return [limit.alone];
-  return [limit.full, button("Leave out older messages and retry", () => chat.retry(reply, { makesRoom: true }))];
+  const asked = chat.tree.pathTo(reply.parent);
+  if (!laterCuts(asked, cutAfter).length) return [limit.alone];
+  // The question's size is only an estimate, so the button stays.
+  const mayNotHelp = estimatedTokens(asked.slice(-1)) >= chosenModel().context;
+  return [mayNotHelp ? LONG_QUESTION : limit.full, button("Leave out older messages and retry", () => chat.retry(reply, { makesRoom: true }))];
 }
 
 function describe({ finish_reason, usage, timings, notices }) {

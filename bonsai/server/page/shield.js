@@ -12,8 +12,8 @@ const NOTHING = FORMULA_END; // with no start before it, it is only dropped
 const NONCHARACTERS = /[\ufdd0-\ufdef\ufffe\uffff]/g;
 const FORMULA = /(\ufffe[^\ufffe\uffff]*\uffff)/;
 
-// Other scripts do put emphasis inside a word: Chinese has no spaces, and Arabic and Hebrew join their prefixes.
-const OPERAND = String.raw`[\p{sc=Latin}\p{sc=Greek}\p{N}]`;
+// Other scripts do put bold text inside a word: Chinese has no spaces, and Arabic and Hebrew join their prefixes.
+const OPERAND = String.raw`[\p{sc=Latin}\p{sc=Greek}\p{sc=Cyrillic}\p{N}]`;
 const rule = (...parts) => new RegExp(String.raw(...parts), "gmu");
 
 // The punctuation in what these match is shown as it was written.
@@ -22,8 +22,10 @@ const LITERALS = [
   rule`\\\\+|\\(?![*_~$#|\x60])`,
   // One tilde is a range, "about" or a home folder. Two strike text out, except in 1~~2.
   rule`(?<![~\\])~(?!~)|(?<=${OPERAND})~~(?=${OPERAND})`,
-  // 2*3, a*-b, (a+b)*(c+d), f'*g
-  rule`(?<=${OPERAND}|[)\]}'%])\*(?=${OPERAND}|[(\[{√]|[-+.$](?:${OPERAND}|\())`,
+  // 2*3, a*-b, (a+b)*(c+d), f'*g, and in any script, as in 长*宽*高
+  rule`(?<=[\p{L}\p{N})\]}'%])\*(?=[\p{L}\p{N}(\[{√]|[-+.$][\p{L}\p{N}(])`,
+  // A line of a crontab is no list inside a list.
+  rule`(?<=^ *)(?:\* ){2,}(?=[^\s*])`,
   // 2**3, (a+b)**-1 and x**y, but not the end of **S**ingle
   rule`(?<=${OPERAND}|[)\]])(?<!(?:^|[^\p{L}\p{N})\]])\*\*\p{L}{1,20})\*\*(?=-?(?:${OPERAND}|\())`,
   // COUNT(*), "*", the pattern .* and Python's *args
