@@ -119,6 +119,8 @@ def test_a_server_that_is_still_starting_says_so_and_typed_text_stays(page, faul
         )
         ask(page, "Too early")
         expect(page.locator("#notice")).to_contain_text("Your text stays here")
+    for unused_fault in tmp_path.glob("*_hang"):  # if the server was killed before it came to its load
+        unused_fault.unlink()
     faulty_server.start()
     expect_live(page)
     expect(page.locator("#draft")).to_have_value("Too early")
