@@ -22,7 +22,13 @@ ANSWER = "One 🌳 grows here."
 SMALL = "--context", 1024, "--slots", 2
 GREEDY = "--temperature", 0
 ENDLESS = "--ignore-eos", "--context", 4096, "--slots", 1, *GREEDY
-MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+MEDIA_TYPES = {
+    ".woff2": "font/woff2",
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
 
 
 @pytest.fixture(scope="module")
