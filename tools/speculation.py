@@ -125,9 +125,9 @@ def main() -> None:
                 Path(folder, "scripted.gguf"), Recipe(given.size, mtp=given.mtp, script=_SCRIPT)
             )
         loaded = load(Config(model=str(model), context=4096, slots=1))
-    print(loaded.draft_costs)
-    for name, request in (_editing() if given.case == "editing" else _scripted(loaded)).items():
-        _compare(loaded, name, request, given.turns)
+        print(loaded.draft_costs)
+        for name, request in (_editing() if given.case == "editing" else _scripted(loaded)).items():
+            _compare(loaded, name, request, given.turns)
 
 
 if __name__ == "__main__":
