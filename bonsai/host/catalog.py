@@ -20,6 +20,7 @@ from bonsai.config import Config
 from bonsai.engine.loading import configured_model, public_name
 from bonsai.errors import BonsaiError, UnknownModelError
 from bonsai.host.loader import Files, Loader
+from bonsai.text.template import reasons, supports_tools
 from bonsai.weights.model import Model
 
 _log = structlog.get_logger()
@@ -59,8 +60,8 @@ class ModelFacts:
             packing=weights.most_common(1)[0][0],
             trained_context=model.shape.context,
             sees=model.vision is not None,
-            thinks="<think>" in template,
-            calls_tools="tools" in template,
+            thinks=reasons(template),
+            calls_tools=supports_tools(template),
             template=template,
         )
 

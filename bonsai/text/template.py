@@ -20,6 +20,14 @@ def image_of_token(token: int) -> int | None:
     return ~token if token < 0 else None
 
 
+def supports_tools(source: str) -> bool:
+    return "tools" in source
+
+
+def reasons(source: str) -> bool:
+    return "<think>" in source
+
+
 class ChatTemplate:
     """Renders and tokenizes a chat, without letting a message inject control tokens.
 
@@ -31,8 +39,8 @@ class ChatTemplate:
     def __init__(self, model: Model, tokenizer: Tokenizer) -> None:
         source = model.vocabulary.chat_template or ""
         self.xml_calls = "<function=" in source  # otherwise the model writes tool calls as JSON
-        self._supports_tools = "tools" in source
-        self._reasons = "<think>" in source
+        self._supports_tools = supports_tools(source)
+        self._reasons = reasons(source)
         # SmolVLM's turns are "Assistant: text", where the model writes the space itself.
         self._spaces_roles = "'Assistant:'" in source
         self._tokenizer = tokenizer

@@ -8,7 +8,6 @@ from playwright.sync_api import expect
 
 from tests.page.chatting import (
     ANSWER,
-    SCRIPT,
     TOO_LARGE_TO_STORE,
     act_on,
     answers,
@@ -30,19 +29,12 @@ from tests.page.chatting import (
     titles,
     wait_until_idle,
 )
-from tests.page.support import PageServer
 
 # The localStorage of the page of version 1, after two chats.
 VERSION_1 = json.loads(Path(__file__).with_name("version_1.json").read_text(encoding="utf-8"))
 MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script>'
 QUESTION = {"role": "user", "content": "Why?"}
 REPLY = {"role": "assistant", "content": "Because."}
-
-
-@pytest.fixture(scope="module")
-def server(standin):
-    with PageServer(standin(script=SCRIPT)) as server:
-        yield server
 
 
 @pytest.fixture

@@ -28,15 +28,9 @@ from tests.page.chatting import (
     titles,
     wait_until_idle,
 )
-from tests.page.support import PageServer, ask, wait_until_connected
+from tests.page.support import ask, wait_until_connected
 
 TOO_LONG = "x " * 3000
-
-
-@pytest.fixture(scope="module")
-def server(standin):
-    with PageServer(standin(script=SCRIPT)) as server:
-        yield server
 
 
 @pytest.fixture

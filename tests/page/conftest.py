@@ -56,6 +56,16 @@ def page(new_tab):
     return new_tab()
 
 
+@pytest.fixture(scope="module")
+def server(standin):
+    """Its every reply is `chatting.ANSWER`. A module that needs another model has a fixture of its own."""
+    from tests.page.chatting import SCRIPT
+    from tests.page.support import PageServer
+
+    with PageServer(standin(script=SCRIPT)) as server:
+        yield server
+
+
 @pytest.fixture
 def serve():
     """`serve(model, *flags)` starts a `PageServer` for this test. For a module's, use the class itself."""
