@@ -87,6 +87,13 @@ def act_on(page, title, action):
     press(page, f"{action} {title}")
 
 
+def open_greedy_tab(new_tab, url):
+    """At temperature 0, a scripted stand-in always gives its script."""
+    page = open_tab(new_tab, url)
+    set_settings(page, temperature=0)
+    return page
+
+
 def set_settings(page, **values):
     press(page, "Settings")
     for name, value in values.items():

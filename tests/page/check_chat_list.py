@@ -21,11 +21,11 @@ from tests.page.chatting import (
     file_of,
     import_file,
     limit_storage,
+    open_greedy_tab,
     open_tab,
     press,
     questions,
     reload,
-    set_settings,
     titles,
     wait_until_idle,
 )
@@ -39,9 +39,7 @@ REPLY = {"role": "assistant", "content": "Because."}
 
 @pytest.fixture
 def page(new_tab, server):
-    page = open_tab(new_tab, server.url)
-    set_settings(page, temperature=0)
-    return page
+    return open_greedy_tab(new_tab, server.url)
 
 
 def test_a_new_name_reaches_the_other_tab_and_outlives_its_next_message(page, new_tab, server):

@@ -19,6 +19,7 @@ from tests.page.chatting import (
     file,
     hold_after,
     limit_storage,
+    open_greedy_tab,
     open_tab,
     press,
     questions,
@@ -35,9 +36,7 @@ TOO_LONG = "x " * 3000
 
 @pytest.fixture
 def page(new_tab, server):
-    page = open_tab(new_tab, server.url)
-    set_settings(page, temperature=0)
-    return page
+    return open_greedy_tab(new_tab, server.url)
 
 
 def test_two_tabs_on_one_chat_keep_and_show_each_others_messages(page, new_tab, server):
@@ -205,8 +204,7 @@ def test_each_chat_has_its_own_draft(page):
 
 def test_text_stays_while_the_server_is_away(new_tab, serve, standin):
     server = serve(standin(script=SCRIPT))
-    page = open_tab(new_tab, server.url)
-    set_settings(page, temperature=0)
+    page = open_greedy_tab(new_tab, server.url)
     hold_after(page, 1)
     ask(page, "First")
     expect(answers(page)).to_have_text(["One"])
@@ -224,8 +222,7 @@ def test_text_stays_while_the_server_is_away(new_tab, serve, standin):
 
 def test_a_full_store_says_so_and_saves_the_rest_once_there_is_room(new_tab, server):
     lift_limit = limit_storage(new_tab(), server.url)
-    page = open_tab(new_tab, server.url)
-    set_settings(page, temperature=0)
+    page = open_greedy_tab(new_tab, server.url)
     converse(page, "Old")
     press(page, "New chat")
     page.evaluate("text => { draft.value = text; composer.requestSubmit(); }", TOO_LARGE_TO_STORE)
@@ -353,8 +350,7 @@ def test_a_bad_setting_is_never_saved_and_a_decimal_comma_is_a_point(page):
 
 def test_a_question_goes_to_the_picked_model_also_after_a_reload(new_tab, serve, standin):
     further = standin(script=(b"</think>", b"Elm"))
-    page = open_tab(new_tab, serve(standin(script=SCRIPT), "--models", further).url)
-    set_settings(page, temperature=0)
+    page = open_greedy_tab(new_tab, serve(standin(script=SCRIPT), "--models", further).url)
     converse(page, "First")
     page.select_option("#model", further.stem)
     reload(page)

@@ -126,11 +126,15 @@ def test_a_server_that_is_still_starting_says_so_and_typed_text_stays(page, faul
     expect(page.locator("#draft")).to_have_value("Too early")
 
 
-def test_a_server_that_is_recovering_its_device_says_so_and_takes_questions(page, faulty_server, tmp_path):
-    open_panel(page, faulty_server.url)
-    for fault in ("load_hang", "error"):
-        (tmp_path / fault).touch()
+def lose_the_device(page, server, fault_folder, reload_fault):
+    open_panel(page, server.url)
+    for fault in (reload_fault, "error"):
+        (fault_folder / fault).touch()
     ask(page, "First")
+
+
+def test_a_server_that_is_recovering_its_device_says_so_and_takes_questions(page, faulty_server, tmp_path):
+    lose_the_device(page, faulty_server, tmp_path, reload_fault="load_hang")
     expect_status(page, "recovering its device", light="busy")
     expect(page.locator(".assistant .failure")).to_contain_text("the device")
     page.reload()
@@ -140,10 +144,7 @@ def test_a_server_that_is_recovering_its_device_says_so_and_takes_questions(page
 
 
 def test_a_failed_server_gives_its_cause_until_another_takes_its_place(page, faulty_server, tmp_path):
-    open_panel(page, faulty_server.url)
-    for fault in ("load_error", "error"):
-        (tmp_path / fault).touch()
-    ask(page, "First")
+    lose_the_device(page, faulty_server, tmp_path, reload_fault="load_error")
     expect_status(page, "The server has failed", light="bad")
     with page.expect_event("requestfailed"):
         assert faulty_server.process.wait(60) == 1
